@@ -1,0 +1,200 @@
+"""The transformers of both papers, from one set of classes.
+
+    model = Transformer(Config("onehot", d_in=3, d_out=3, positions=44, layers=2, heads=2))
+
+                 "onehot": Transfer, Def. 2.1          "standard": Curricula, Sec. 2.2
+    embedding    input beside a one-hot position       learned, plus a sinusoid
+    head width   the whole stream                      width / heads
+    scores       not scaled                            over sqrt(head width)
+    norm         none                                  LayerNorm before each layer and the output
+
+Neither has biases or dropout. Vectors are rows, as in the papers: a layer computes x @ W.
+
+Shape letters, here and in every other file:
+    B sequences    T, S positions (attending, attended to)    A answers in a sequence
+    H heads        D width of the residual stream             E width of a head
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+# A hook is called as hook(layer, site, value) and returns the value to go on with, so the same
+# few lines can record, ablate or patch. The sites of a layer, in order:
+#     "pattern"  (B, H, T, S)     where each head attends
+#     "z"        (B, H, T, E)     what each head has gathered
+#     "mlp"      (B, T, hidden)   the neurons, after the ReLU
+#     "resid"    (B, T, D)        the residual stream as it leaves the layer
+Hook = Callable[[int, str, Tensor], Tensor]
+Positions = Tensor | slice
+EVERYWHERE = slice(None)
+
+
+def no_hook(layer: int, site: str, value: Tensor) -> Tensor:
+    return value
+
+
+@dataclass(frozen=True)
+class Config:
+    arch: str  # "onehot" or "standard"
+    d_in: int  # size of the vocabulary, or of an input vector
+    d_out: int
+    positions: int  # the longest input
+    layers: int
+    heads: int
+    width: int = 0  # of a standard model; a onehot model's follows from its input
+    mlp: int = 0  # hidden neurons, as a multiple of the width; 0 is attention-only
+
+    @property
+    def standard(self) -> bool:
+        return self.arch == "standard"
+
+    @property
+    def d_model(self) -> int:
+        return self.width if self.standard else self.d_in + self.positions
+
+    @property
+    def d_head(self) -> int:
+        return self.d_model // self.heads if self.standard else self.d_model
+
+
+class Transformer(nn.Module):
+    """Eq. 2.1: embed, apply the blocks in turn, unembed."""
+
+    def __init__(self, config: Config, init_scale: float = 1.0):
+        super().__init__()
+        self.config = config
+        self.embed = Embedding(config)
+        self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.layers))
+        self.norm = norm(config)
+        self.unembed = matrix(config.d_model, config.d_out)
+        with torch.no_grad():
+            for weight in self.parameters():
+                if weight.ndim > 1:
+                    weight *= init_scale
+
+    def forward(self, x: Tensor, at: Positions = EVERYWHERE, hook: Hook = no_hook) -> Tensor:
+        """Tokens (B, T) or vectors (B, T, d_in) to outputs (B, T, d_out).
+
+        model(x, at) equals model(x)[:, at], but the last block skips the rows nobody reads.
+        """
+        h = self.embed(x)  # (B, T, D)
+        for block in self.blocks:
+            h = block(h, at if block is self.blocks[-1] else EVERYWHERE, hook)
+        return self.norm(h) @ self.unembed
+
+
+class Embedding(nn.Module):
+    """Say what stands at each position, and which position it is."""
+
+    position: Tensor
+
+    def __init__(self, config: Config):
+        super().__init__()
+        self.d_in = config.d_in
+        if config.standard:
+            self.table = nn.Parameter(torch.randn(config.d_in, config.width))
+            position = sinusoid(config.positions, config.width)
+        else:  # fixed: the first d_in coordinates hold the input, the others its position
+            identity = torch.eye(config.d_model)
+            self.register_buffer("table", identity[: config.d_in], persistent=False)
+            position = identity[config.d_in :]
+        self.register_buffer("position", position, persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        content = x @ self.table if x.is_floating_point() else F.embedding(x, self.table)
+        return content + self.position[: x.shape[1]]
+
+
+class Block(nn.Module):
+    """Attention, then an MLP if there is one. Each adds its result to the residual stream."""
+
+    def __init__(self, config: Config, layer: int):
+        super().__init__()
+        self.attn = Attention(config, layer)
+        self.mlp = MLP(config, layer) if config.mlp else None
+        self.layer = layer
+
+    def forward(self, h: Tensor, at: Positions, hook: Hook) -> Tensor:
+        h = h[:, at] + self.attn(h, at, hook)
+        if self.mlp is not None:
+            h = h + self.mlp(h, hook)
+        return hook(self.layer, "resid", h)
+
+
+class Attention(nn.Module):
+    """Eq. B.1: the sum over heads of softmax(mask(x Q (x K)^T)) x V O."""
+
+    mask: Tensor
+
+    def __init__(self, config: Config, layer: int):
+        super().__init__()
+        H, D, E = config.heads, config.d_model, config.d_head
+        self.Q, self.K, self.V, self.O = (matrix(*s) for s in [(H, D, E)] * 3 + [(H, E, D)])
+        self.norm = norm(config)
+        self.scale = 1 / math.sqrt(E) if config.standard else 1.0
+        self.layer = layer
+        future = torch.full((config.positions, config.positions), -math.inf).triu(1)
+        self.register_buffer("mask", future, persistent=False)
+
+    @property
+    def W_QK(self) -> Tensor:
+        """(H, D, D): position t scores position s by x[t] @ W_QK @ x[s]."""
+        return self.Q @ self.K.mT * self.scale
+
+    @property
+    def W_OV(self) -> Tensor:
+        """(H, D, D): attending to position s writes x[s] @ W_OV."""
+        return self.V @ self.O
+
+    def forward(self, h: Tensor, at: Positions, hook: Hook) -> Tensor:
+        x = self.norm(h)
+        T = x.shape[1]
+        if self.Q.shape[1] == self.Q.shape[2]:
+            # Heads as wide as the stream gain nothing from their four factors. Multiplying out
+            # the two circuits first is the same function for half the arithmetic.
+            q, k, v, out = per_head(x[:, at], self.W_QK), x[:, None], x[:, None], self.W_OV
+        else:
+            q = per_head(x[:, at], self.Q * self.scale)
+            k, v, out = per_head(x, self.K), per_head(x, self.V), self.O
+        scores = torch.einsum("bhte,bhse->bhts", q, k) + self.mask[:T, :T][at]
+        pattern = hook(self.layer, "pattern", scores.softmax(-1))
+        z = hook(self.layer, "z", torch.einsum("bhts,bhse->bhte", pattern, v))
+        return torch.einsum("bhte,hed->btd", z, out)
+
+
+class MLP(nn.Module):
+    """Eq. B.2, the paper's FFN: relu(x W1) W2."""
+
+    def __init__(self, config: Config, layer: int):
+        super().__init__()
+        D = config.d_model
+        self.W1, self.W2 = matrix(D, config.mlp * D), matrix(config.mlp * D, D)
+        self.norm = norm(config)
+        self.layer = layer
+
+    def forward(self, h: Tensor, hook: Hook) -> Tensor:
+        return hook(self.layer, "mlp", F.relu(self.norm(h) @ self.W1)) @ self.W2
+
+
+def per_head(x: Tensor, weight: Tensor) -> Tensor:
+    return torch.einsum("btd,hde->bhte", x, weight)
+
+
+def matrix(*shape: int) -> nn.Parameter:
+    """Random weights with the variance of torch's own Linear layer, 1 / (3 inputs)."""
+    return nn.Parameter(torch.randn(shape) / math.sqrt(3 * shape[-2]))
+
+
+def norm(config: Config) -> nn.Module:
+    return nn.LayerNorm(config.width, bias=False) if config.standard else nn.Identity()
+
+
+def sinusoid(positions: int, width: int, time_constant: float = 120.0) -> Tensor:
+    """(T, D): sines, then cosines, of the position at rates from 1 down to 1 / time_constant."""
+    angle = torch.arange(positions)[:, None] * time_constant ** -(torch.arange(0, width, 2) / width)
+    return torch.cat([angle.sin(), angle.cos()], dim=1)[:, :width]

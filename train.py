@@ -1,0 +1,645 @@
+"""Flags, the training loop, the run folder and checkpoints.
+
+    python train.py --task markov --n 2 --save ckpt.pt
+    python train.py --task markov --n 3 --init ckpt.pt
+
+`--preset paper` is Appendix A of Transfer, or Sec. 2.2 of Curricula. To use a trained model:
+
+    model, task = train.load("ckpt.pt")
+"""
+
+import argparse
+import atexit
+import contextlib
+import hashlib
+import io
+import json
+import math
+import os
+import re
+import signal
+import sys
+import tempfile
+import threading
+import time
+import zipfile
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field
+from datetime import timedelta
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from model import Config, Hook, Positions, Transformer, no_hook
+from tasks import TASKS, Batch, Parser, Settings, Task, UserError, flag, option, script, typed
+
+FORMAT = 1  # of checkpoints and run folders: see docs/runs.md
+RUN_FILES = ("ckpt.pt", "config.json", "log.jsonl", "snapshots")
+SAVE_EVERY = 60  # seconds, however far apart the evaluations are
+MAX_PARAMETERS = 200_000_000
+
+
+@dataclass
+class Architecture(Settings):
+    arch: str = flag("standard", "Transfer's model, or Curricula's", choices="onehot standard")
+    layers: int = flag(2, "blocks", 1, 128)
+    heads: int = flag(2, "attention heads in a block", 1, 128)
+    width: int = flag(64, "residual width of a standard model", 2, 4096)
+    mlp: int = flag(4, "MLP width over residual width; 0 for none", 0, 64)
+
+    def config(self, task: Task) -> Config:
+        if self.arch == "standard" and self.width % self.heads:
+            raise UserError(f"--width {self.width} must be a multiple of --heads {self.heads}")
+        config = Config(self.arch, *task.shape, self.layers, self.heads, self.width, self.mlp)
+        D, inner = config.d_model, config.heads * config.d_head
+        if self.layers * D * (4 * inner + 2 * self.mlp * D) > MAX_PARAMETERS:
+            raise UserError(f"the limit is {MAX_PARAMETERS:,} parameters: choose a smaller model")
+        return config
+
+
+@dataclass
+class Recipe(Settings):
+    steps: int = flag(2000, "optimiser updates")
+    batch_size: int = flag(64, "sequences in an update", 1, 65_536)
+    optimizer: str = flag(
+        "adamw", "muon leaves embeddings and norms to AdamW", choices="adamw muon"
+    )
+    lr: float = flag(1e-3, "peak learning rate", 1e-12)
+    schedule: str = flag("cosine", "hold: warm up, hold, decay", choices="cosine hold constant")
+    weight_decay: float = flag(0.0, "decoupled, as in AdamW")
+    clip: float = flag(0.0, "largest gradient norm; 0 for no clipping")
+    labels: str = flag("soft", "soft: the true distribution, if known", choices="soft sampled")
+    init_scale: float = flag(1.0, "multiplies the random initial matrices", 1e-12, 100)
+    freeze: str = flag("", "weights not to train, as in 'blocks.1.*,unembed'")
+    seed: int = flag(0, "of the initial weights and the training data", 0, 2**32 - 1)
+    eval_every: int = flag(250, "updates between evaluations", 1)
+    eval_size: int = flag(2000, "sequences in the fixed evaluation set", 1, 1_000_000)
+
+    def rate(self, step: int) -> float:
+        """The learning rate of an update, counting from 0."""
+        done = step / self.steps
+        cosine = (1 + math.cos(math.pi * done)) / 2
+        hold = min((step + 1) / 50, 1, (1 - done) / 0.4)
+        return self.lr * {"cosine": cosine, "hold": hold, "constant": 1}[self.schedule]
+
+
+@dataclass
+class Machine(Settings):
+    device: str = flag("auto", "cpu, cuda, cuda:1 or mps; auto is CUDA if there is one")
+    threads: int = flag(0, "CPU threads; 0 lets torch choose", 0, 1024)
+    compile: bool = flag(False, "use torch.compile, with CUDA graphs on a GPU")
+
+
+@dataclass
+class Run:
+    """A model, how it is trained and how far it has come: the contents of a checkpoint."""
+
+    model: Transformer
+    task: Task
+    recipe: Recipe
+    source: str = ""  # the fingerprint of the weights it was fine-tuned from
+    step: int = 0
+    seconds: float = 0.0
+    log: str = ""  # the text of log.jsonl
+    moments: list[dict] = field(default_factory=list)  # the optimisers' state
+
+    def settings(self) -> dict[str, Any]:
+        """All that decides the result. Two runs with equal settings are the same run."""
+        task = {"name": type(self.task).__name__.lower(), **asdict(self.task)}
+        model, recipe = asdict(self.model.config), asdict(self.recipe)
+        return dict(task=task, model=model, recipe=recipe, source=self.source)
+
+
+# Training ----------------------------------------------------------------------------------------
+
+
+def train(run: Run, out: Path, compile: bool = False) -> None:
+    """Train from run.step to the end, on the model's device, keeping the folder `out` current."""
+    optimizers = make_optimizers(run)
+    network: Any = run.model
+    if dist.is_initialized():  # under torchrun: average the gradients of all processes
+        network = nn.parallel.DistributedDataParallel(network, broadcast_buffers=False)
+    if compile:
+        network = torch.compile(network, mode="reduce-overhead")
+
+    with stop_requests() as asked_to_stop, recorder(run, optimizers, out) as record:
+        for batch in batches(run):
+            update(run, network, optimizers, batch)
+            run.step += 1
+            stopping = asked_to_stop() and run.step < run.recipe.steps
+            record(stopping)
+            if stopping:
+                raise UserError(f"stopped and saved at step {run.step}: add --resume to go on")
+
+
+def update(run: Run, network: Any, optimizers: list[torch.optim.Optimizer], batch: Batch) -> None:
+    """One optimiser step. Nothing here waits for the GPU."""
+    run.model.zero_grad()
+    size = slice_size(run.model, batch.x)
+    for x, y in zip(batch.x.split(size), batch.y.split(size), strict=True):
+        losses = run.task.loss(network(x, batch.at), y)  # (B, A)
+        ((losses * batch.weights).sum() / len(batch.x)).backward()
+    if run.recipe.clip:
+        nn.utils.clip_grad_norm_(run.model.parameters(), run.recipe.clip)
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            group["lr"] = run.recipe.rate(run.step)
+        optimizer.step()
+
+
+def batches(run: Run) -> Iterator[Batch]:
+    """This process's share of the remaining batches: a function of the seed and the step alone."""
+    size, device = run.recipe.batch_size, run.model.unembed.device
+    rank, ranks = world()
+    ahead = max(1, 4096 // size)  # sample this many at once, and move them to the device together
+    first = run.step
+    for step in range(first, run.recipe.steps):
+        if step == first or step % ahead == 0:
+            rng = np.random.default_rng([run.recipe.seed, step // ahead, 1])
+            many = run.task.sample(rng, ahead * size, "train")
+            labels = many.target if run.recipe.labels == "soft" else many.y
+            x, y, at, weights = (
+                tensor.to(device, non_blocking=device.type == "cuda")
+                for tensor in (many.x, labels, many.at, many.weights)
+            )
+        start = step % ahead * size
+        mine = slice(start + rank, start + size, ranks)
+        yield Batch(x[mine], y[mine], at, weights)
+
+
+def slice_size(model: Transformer, x: Tensor) -> int:
+    """How many sequences to run at once. A CPU is fastest on slices that fit in its cache."""
+    room = 2**18 if model.unembed.device.type == "cpu" else 2**24
+    return math.ceil(len(x) / math.ceil(len(x) * x.shape[1] * model.config.d_model / room))
+
+
+def make_optimizers(run: Run) -> list[torch.optim.Optimizer]:
+    recipe, weights = run.recipe, dict(run.model.named_parameters())
+    for pattern in recipe.freeze.replace(",", " ").split():
+        if not (names := [name for name in weights if fnmatchcase(name, pattern)]):
+            raise UserError(f"--freeze {pattern} matches none of: {' '.join(weights)}")
+        for name in names:
+            weights[name].requires_grad_(False)
+    trained = [weight for weight in weights.values() if weight.requires_grad]
+    if not trained:
+        raise UserError("--freeze leaves nothing to train")
+    hidden = {w for w in run.model.blocks.parameters() if w.ndim > 1 and recipe.optimizer == "muon"}
+    optimizers = [
+        Muon([w for w in trained if w in hidden], recipe.weight_decay),
+        torch.optim.AdamW(
+            [{"params": [w for w in trained if w not in hidden]}],
+            weight_decay=recipe.weight_decay,
+            fused=True,
+        ),
+    ]
+    for optimizer, state in zip(optimizers, run.moments, strict=False):
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+    return optimizers
+
+
+class Muon(torch.optim.Optimizer):
+    """Momentum, with each matrix's update orthogonalised: rare directions move as far as common.
+
+    Unlike torch.optim.Muon it takes a matrix per head, and works in float32, which CPUs prefer.
+    """
+
+    def __init__(self, weights: list[nn.Parameter], weight_decay: float):
+        super().__init__([{"params": weights}], dict(momentum=0.92, weight_decay=weight_decay))
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        (group,) = self.param_groups
+        for weight in group["params"]:
+            average = self.state[weight].setdefault("average", torch.zeros_like(weight))
+            average.lerp_(weight.grad, 1 - group["momentum"])
+            direction = orthogonalise(weight.grad.lerp(average, group["momentum"]))  # Nesterov
+            gain = math.sqrt(max(1, weight.shape[-1] / weight.shape[-2]))
+            weight.mul_(1 - group["lr"] * group["weight_decay"])
+            weight.sub_(direction, alpha=group["lr"] * gain)
+
+
+def orthogonalise(g: Tensor) -> Tensor:
+    """Five Newton-Schulz rounds, which take every singular value to about 1."""
+    if g.shape[-2] > g.shape[-1]:
+        return orthogonalise(g.mT).mT
+    g = g / (g.norm(dim=(-2, -1), keepdim=True) + 1e-12)
+    for _ in range(5):
+        gram = g @ g.mT
+        g = 3.4445 * g + (2.0315 * gram @ gram - 4.775 * gram) @ g
+    return g
+
+
+def world() -> tuple[int, int]:
+    """This process's rank, and the number of processes."""
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+
+@contextlib.contextmanager
+def stop_requests() -> Iterator[Callable[[], bool]]:
+    """Turn Ctrl-C and SIGTERM into a question that the loop can ask between two updates."""
+    stop, handlers = torch.zeros(1), {}
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGINT, signal.SIGTERM):
+            handlers[number] = signal.signal(number, lambda *_: stop.fill_(1))
+
+    def asked_to_stop() -> bool:
+        votes = stop.clone()
+        if dist.is_initialized():  # all processes must stop at the same step
+            dist.all_reduce(votes)
+        return bool(votes)
+
+    try:
+        yield asked_to_stop
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+# Evaluation --------------------------------------------------------------------------------------
+
+
+def held_out(task: Task, size: int, split: str = "test") -> Batch:
+    """The evaluation set: the same sequences for every run and every step."""
+    return task.sample(np.random.default_rng(0), size, split)
+
+
+@torch.no_grad()
+def predict(model: Transformer, x: Tensor, at: Positions, hook: Hook = no_hook) -> Tensor:
+    """model(x, at) in slices, from the CPU and back to it."""
+    slices = x.split(slice_size(model, x))
+    return torch.cat([model(part.to(model.unembed.device), at, hook).cpu() for part in slices])
+
+
+def mean_attention(model: Transformer, x: Tensor) -> Tensor:
+    """(layers, H, T, S): every head's attention pattern, averaged over the sequences."""
+    total = torch.zeros(model.config.layers, model.config.heads, x.shape[1], x.shape[1])
+
+    def add_up(layer: int, site: str, value: Tensor) -> Tensor:
+        if site == "pattern":
+            total[layer] += value.sum(0).cpu()
+        return value
+
+    predict(model, x, slice(None), add_up)
+    return total / len(x)
+
+
+def causal_matrices(graph: np.ndarray) -> Tensor:
+    """(K, T, S): the paper's M^k, with a 1 where s is the k-th parent of t."""
+    return torch.tensor(graph[..., None] == np.arange(graph.shape[1])).float()
+
+
+def parent_attention(model: Transformer, x: Tensor, graph: np.ndarray) -> Tensor:
+    """(H, K): the share of each first-layer head's attention that lands on each true parent."""
+    pattern = mean_attention(model, x)[0]
+    matrices = causal_matrices(graph)
+    return torch.einsum("hts,kts->hk", pattern, matrices) / matrices.sum((1, 2))
+
+
+def evaluate(model: Transformer, task: Task, test: Batch) -> dict[str, Any]:
+    """The model's part of a log row."""
+    output = predict(model, test.x, test.at)
+    metrics = {"loss": task.loss(output, test.target), **task.metrics(output, test)}
+    metrics = {name: value.float() for name, value in metrics.items()}
+    row = {name: value.mean(0) @ test.weights for name, value in metrics.items()}
+    row |= task.summary(metrics)
+    if len(test.at) > 1:
+        row |= {f"{name}_by_shot": value.mean(0) for name, value in metrics.items()}
+    if (graph := task.graph()) is not None:
+        row["parent_attention"] = parent_attention(model, test.x[:256], graph)
+    return {name: value.double().round(decimals=6).tolist() for name, value in row.items()}
+
+
+def baselines(task: Task, test: Batch) -> dict[str, float]:
+    """The loss of a model that outputs zeros, and of the ideal one."""
+    outputs = dict(
+        chance_loss=torch.zeros(*test.y.shape[:2], task.shape[1]), ideal_loss=task.ideal(test)
+    )
+    return {
+        name: round(float(task.loss(output, test.target).mean(0) @ test.weights), 6)
+        for name, output in outputs.items()
+        if output is not None
+    }
+
+
+# The run folder and checkpoints ------------------------------------------------------------------
+
+
+@contextlib.contextmanager
+def recorder(run: Run, optimizers: list[torch.optim.Optimizer], out: Path) -> Iterator[Callable]:
+    """Yield record(stopping), which evaluates, saves and reports whenever one of them is due."""
+    if world()[0] > 0:
+        yield lambda stopping: None
+        return
+    recipe, test = run.recipe, held_out(run.task, run.recipe.eval_size)
+    reference, snapshot_every = baselines(run.task, test), max(1, math.ceil(recipe.steps / 10))
+    began, saved_at, first_step = time.monotonic() - run.seconds, run.seconds, run.step
+
+    def write_views() -> None:
+        """ckpt.pt is the run. The other files follow from it, so a kill cannot part them for long."""
+        write(out / "config.json", json.dumps({"format": FORMAT} | run.settings()).encode())
+        write(out / "log.jsonl", run.log.encode())
+        if run.step % snapshot_every == 0:
+            save(run, out / "snapshots" / f"step-{run.step:07}.pt")
+
+    def record(stopping: bool) -> None:
+        nonlocal saved_at
+        run.seconds = time.monotonic() - began
+        evaluating = run.step % recipe.eval_every == 0 or run.step == recipe.steps
+        overdue = run.seconds - saved_at > SAVE_EVERY
+        if not (evaluating or overdue or stopping or run.step % snapshot_every == 0):
+            return
+        row = evaluate(run.model, run.task, test) | reference if evaluating else {}
+        if not (math.isfinite(row.get("loss", 0)) and is_finite(run.model)):
+            raise UserError(
+                f"training diverged by step {run.step}: lower --lr. {out} has the last good save"
+            )
+        if evaluating:
+            clock = dict(
+                step=run.step, sequences=run.step * recipe.batch_size, seconds=round(run.seconds, 2)
+            )
+            run.log += json.dumps(clock | row) + "\n"
+        run.moments = [optimizer.state_dict()["state"] for optimizer in optimizers]
+        save(run, out / "ckpt.pt", resumable=True)
+        write_views()
+        saved_at = run.seconds
+        if evaluating or overdue:
+            say(progress(run, row))
+
+    with locked(out):
+        write_views() if run.log else record(stopping=False)
+        yield record
+
+
+def progress(run: Run, row: dict[str, Any]) -> str:
+    left = run.seconds * (run.recipe.steps - run.step) / max(run.step, 1)
+    eta = timedelta(seconds=round(left)) if run.step else "-:--:--"
+    numbers = [f"{name} {value:.3f}" for name, value in row.items() if isinstance(value, float)]
+    return "  ".join([f"step {run.step:>6}/{run.recipe.steps}", f"ETA {eta}", *numbers])
+
+
+def say(text: str) -> None:
+    """Print from the first process only, whatever the terminal's encoding."""
+    if world()[0] == 0:
+        encoding = sys.stdout.encoding or "utf-8"
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep a second process out of the folder, where the file system has locks."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with open(folder / ".lock", "w") as file:
+        try:
+            if sys.platform != "win32":
+                import fcntl
+
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(
+                f"another process is training in {folder}: choose another --out"
+            ) from None
+        except OSError:
+            pass
+        yield
+
+
+def write(path: Path, data: bytes) -> None:
+    """The one writer. Whatever happens, `path` holds all of the old data or all of the new."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(partial, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        for _ in range(20):  # Windows refuses while another program has the file open
+            with contextlib.suppress(PermissionError):
+                return os.replace(partial, path)
+            time.sleep(0.25)
+        os.replace(partial, path)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+        raise UserError(
+            f"cannot write {path} ({error.strerror}): mend that, and --resume"
+        ) from None
+
+
+def save(run: Run, path: Path, resumable: bool = False) -> None:
+    def on_cpu(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {name: tensor.cpu() for name, tensor in tensors.items()}
+
+    data = dict(
+        format=FORMAT, model=on_cpu(run.model.state_dict()), config=run.settings(), step=run.step
+    )
+    if resumable:
+        moments = [{i: on_cpu(state) for i, state in states.items()} for states in run.moments]
+        data["resume"] = dict(seconds=run.seconds, log=run.log, moments=moments)
+    torch.save(data, buffer := io.BytesIO())
+    write(path, buffer.getvalue())
+
+
+def read(path: str | Path) -> Run:
+    """The one reader: a checkpoint file or a run folder, opened safely and checked."""
+    path = Path(path).expanduser()
+    path = path / "ckpt.pt" if path.is_dir() else path
+    if not path.is_file():
+        raise UserError(f"there is no {path}: make one with train.py --save {path}")
+    try:
+        file = io.BytesIO(path.read_bytes())
+        if zipfile.ZipFile(file).testzip():  # torch itself does not verify the checksums
+            raise ValueError("checksum")
+        file.seek(0)
+        data = torch.load(file, map_location="cpu", weights_only=True)
+        if data["format"] != FORMAT:
+            raise UserError(f"its format is {data['format']} and ours is {FORMAT}: update nanoICL")
+        settings = dict(data["config"]["task"])
+        if (name := settings.pop("name")) not in TASKS:
+            raise UserError(f"its task, {name}, is not defined here: add the class to tasks.py")
+        task, config = TASKS[name](**settings), Config(**data["config"]["model"])
+        check_fit(config, task)
+        model = Transformer(config)
+        model.load_state_dict(data["model"])  # strict: no weight is missing, extra or misshapen
+        if not is_finite(model):
+            raise UserError("its weights are not finite")
+        recipe, source = Recipe(**data["config"]["recipe"]), data["config"]["source"]
+        return Run(model, task, recipe, source, int(data["step"]), **data.get("resume", {}))
+    except Exception as error:
+        known = isinstance(error, UserError | OSError)
+        reason = error if known else "it is damaged, or not a checkpoint written by train.py"
+        raise UserError(f"cannot use {path}: {reason}") from error
+
+
+def load(path: str | Path) -> tuple[Transformer, Task]:
+    """The model in a checkpoint file or a run folder, on the CPU, and the task it learned."""
+    run = read(path)
+    return run.model, run.task
+
+
+def is_finite(model: Transformer) -> bool:
+    return all(weight.isfinite().all() for weight in model.parameters())
+
+
+def check_fit(config: Config, task: Task) -> None:
+    sizes = (config.d_in, config.d_out, config.positions)
+    if sizes[:2] != task.shape[:2] or sizes[2] < task.shape[2]:
+        raise UserError(
+            f"the model's inputs, outputs and positions are {sizes}, but {task} needs {task.shape}"
+        )
+
+
+# The command line --------------------------------------------------------------------------------
+
+
+def new_run(task: Task, args: argparse.Namespace) -> Run:
+    """The run that the flags describe, at step 0. A typed flag beats --init, which beats --preset."""
+    preset, wanted = task.preset(args.preset), typed(Architecture, args)
+    sizes = {f.name: preset.pop(f.name, f.default) for f in Architecture.flags()}
+    recipe = Recipe(**preset | typed(Recipe, args))
+    if args.init:
+        source = read(args.init)
+        if type(source.task) is not type(task):
+            raise UserError(f"--init {args.init} learned {source.task}, another task than {task}")
+        model, actual = source.model, asdict(source.model.config)
+        check_fit(model.config, task)
+        for name, value in (
+            wanted | {k: v for k, v in typed(Recipe, args).items() if k == "init_scale"}
+        ).items():
+            if value != actual.get(name):
+                raise UserError(
+                    f"{option(name)} {value} conflicts with --init, which has {actual.get(name, 'weights')}"
+                )
+        weights = b"".join(weight.numpy().tobytes() for weight in model.state_dict().values())
+        return Run(model, task, recipe, hashlib.sha256(weights).hexdigest()[:16])
+    architecture = Architecture(**sizes | wanted)
+    if architecture.arch == "onehot" and "width" in wanted:
+        raise UserError("a onehot model's width follows from its task: add --arch standard")
+    torch.manual_seed(recipe.seed)
+    return Run(Transformer(architecture.config(task), recipe.init_scale), task, recipe)
+
+
+def default_folder(task: Task, args: argparse.Namespace) -> Path:
+    """A name made of the flags that shape the run, such as runs/markov-n3-from-ckpt."""
+    flags = typed(type(task), args) | typed(Architecture, args) | typed(Recipe, args)
+    words = [args.task, *(v if isinstance(v, str) else f"{k}{v}" for k, v in flags.items())]
+    words += ["paper"] * (args.preset == "paper") + (
+        [f"from-{args.init.stem}"] if args.init else []
+    )
+    return Path("runs", re.sub(r"[^\w.-]", "_", "-".join(words)))
+
+
+def difference(old: Any, new: Any, name: str = "") -> str:
+    """The first setting that differs between two runs, in words, or "" if none does."""
+    if isinstance(old, dict):
+        return next(filter(None, (difference(old[key], new[key], key) for key in old)), "")
+    return "" if old == new else f"{name} is {old!r:.40} there and {new!r:.40} here"
+
+
+def reopen(run: Run, out: Path, resume: bool) -> Run:
+    """Whatever `out` already holds of this run. Nothing else is ever written over."""
+    if not (out / "ckpt.pt").exists():
+        if any((out / name).exists() for name in RUN_FILES):
+            raise UserError(f"{out} has run files but no ckpt.pt: choose another --out")
+        return run
+    old = read(out)
+    if change := difference(old.settings(), run.settings()):
+        raise UserError(f"{out} holds another run ({change}): choose another --out")
+    if not old.log:
+        raise UserError(f"{out / 'ckpt.pt'} holds only weights: use --init, and another --out")
+    if old.step < old.recipe.steps and not resume:
+        raise UserError(f"{out} holds this run up to step {old.step}: add --resume to go on")
+    return old
+
+
+def check_save(run: Run, path: Path, out: Path) -> None:
+    """Refuse a --save that cannot be written, or would destroy something."""
+    ours = any(path.resolve().is_relative_to((out / name).resolve()) for name in RUN_FILES)
+    if ours or path.is_dir() or out.resolve().is_relative_to(path.resolve()):
+        raise UserError(f"--save {path} is a folder or part of the run: name a new file")
+    if path.exists() and (change := difference(read(path).settings(), run.settings())):
+        raise UserError(f"--save {path} holds another model ({change}): name a new file")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=path.parent).close()
+
+
+def set_up(machine: Machine) -> torch.device:
+    """Choose the device, and prove that it and the compiler work before any training."""
+    torch.set_flush_denormal(True)  # sharp attention is full of tiny floats, which slow CPUs down
+    torch.set_num_threads(machine.threads or torch.get_num_threads())
+    name = machine.device.lower()
+    if name in ("auto", "cuda") and torch.cuda.is_available():
+        name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+    try:
+        one = torch.ones(1, device="cpu" if name == "auto" else name)
+        one.item()
+    except Exception:
+        raise UserError(f"--device {name} is not available here: try --device cpu") from None
+    if one.is_cuda:
+        torch.cuda.set_device(one.device)
+        torch.set_float32_matmul_precision("high")  # TF32 on the GPUs that have it
+    try:
+        if machine.compile:
+            torch.compile(lambda x: x + 1)(one)
+    except Exception:
+        raise UserError("--compile needs a C++ compiler, or Triton on a GPU: drop it") from None
+    return one.device
+
+
+@script
+def main(argv: list[str]) -> None:
+    def path(text: str) -> Path:
+        return Path(text).expanduser()
+
+    parser = Parser("Train a transformer on an in-context learning task. Defaults are in [].")
+    task = parser.read_task(argv)
+    add = parser.add_argument
+    add(
+        "--preset",
+        default="quick",
+        type=str.lower,
+        choices=["quick", "paper"],
+        help="our recipe, or the paper's [quick]",
+    )
+    add("--init", type=path, help="fine-tune the model in this checkpoint or run folder")
+    add("--out", type=path, help="the run folder [runs/, named after the flags]")
+    add("--save", type=path, help="also write the final model to this file")
+    add("--resume", action="store_true", help="continue this same command, if it was stopped")
+    preset = task.preset(parser.peek(argv).preset)
+    for settings in (Architecture, Recipe, Machine):
+        parser.add_settings(settings.__name__.lower(), settings, preset)
+    args = parser.parse_args(argv)
+
+    machine = Machine(**typed(Machine, args))
+    device, out = set_up(machine), args.out or default_folder(task, args)
+    run = reopen(new_run(task, args), out, args.resume)
+    if args.save:
+        check_save(run, args.save, out)
+    if dist.is_torchelastic_launched():
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+        atexit.register(dist.destroy_process_group)
+    if run.recipe.batch_size % world()[1]:
+        raise UserError(f"--batch-size must be a multiple of the {world()[1]} processes")
+
+    size = sum(weight.numel() for weight in run.model.parameters())
+    say(f"{task} on {device}: {size:,} parameters, run folder {out}")
+    if run.log and run.step == run.recipe.steps:
+        say("This run has already finished. For a new one, change --seed or --out.")
+    else:
+        say(f"Starting at step {run.step}. A long plateau before the loss drops is normal.")
+    run.model.to(device)
+    train(run, out, machine.compile)
+    if args.save and world()[0] == 0:
+        check_save(run, args.save, out)
+        save(run, args.save)
+        say(f"Saved the model as {args.save}.")
+    plots = "nanoicl-plots" if "nanoicl-" in Path(sys.argv[0]).name else "python plots.py"
+    say(f'Next, draw the curves: {plots} "{out}"')
+
+
+if __name__ == "__main__":
+    main()
