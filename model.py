@@ -73,9 +73,8 @@ class Transformer(nn.Module):
         self.norm = norm(config)
         self.unembed = matrix(config.d_model, config.d_out)
         with torch.no_grad():
-            for weight in self.parameters():
-                if weight.ndim > 1:
-                    weight *= init_scale
+            for weight in (*self.blocks.parameters(), self.unembed):
+                weight *= init_scale
 
     def forward(self, x: Tensor, at: Positions = EVERYWHERE, hook: Hook = no_hook) -> Tensor:
         """Tokens (B, T) or vectors (B, T, d_in) to outputs (B, T, d_out).
@@ -97,7 +96,9 @@ class Embedding(nn.Module):
         super().__init__()
         self.d_in = config.d_in
         if config.standard:
-            self.table = nn.Parameter(torch.randn(config.d_in, config.width))
+            # Inputs start clear of the fastest sinusoids, which tell neighbouring positions apart.
+            clear = torch.arange(config.width) >= config.width // 4
+            self.table = nn.Parameter(torch.randn(config.d_in, config.width) * clear)
             position = sinusoid(config.positions, config.width)
         else:  # fixed: the first d_in coordinates hold the input, the others its position
             identity = torch.eye(config.d_model)
@@ -153,18 +154,23 @@ class Attention(nn.Module):
 
     def forward(self, h: Tensor, at: Positions, hook: Hook) -> Tensor:
         x = self.norm(h)
-        T = x.shape[1]
-        if self.Q.shape[1] == self.Q.shape[2]:
-            # Heads as wide as the stream gain nothing from their four factors. Multiplying out
-            # the two circuits first is the same function for half the arithmetic.
-            q, k, v, out = per_head(x[:, at], self.W_QK), x[:, None], x[:, None], self.W_OV
+        mask = self.mask[: x.shape[1], : x.shape[1]][at]
+        if hook is no_hook and self.Q.shape[1] == self.Q.shape[2]:
+            return self.through_circuits(x, at, mask)
+        q, k, v = per_head(x[:, at], self.Q), per_head(x, self.K), per_head(x, self.V)
+        if hook is no_hook:  # nobody is looking, so torch may fuse the two lines below
+            z = F.scaled_dot_product_attention(q, k, v, mask, scale=self.scale)
         else:
-            q = per_head(x[:, at], self.Q * self.scale)
-            k, v, out = per_head(x, self.K), per_head(x, self.V), self.O
-        scores = torch.einsum("bhte,bhse->bhts", q, k) + self.mask[:T, :T][at]
-        pattern = hook(self.layer, "pattern", scores.softmax(-1))
-        z = hook(self.layer, "z", torch.einsum("bhts,bhse->bhte", pattern, v))
-        return torch.einsum("bhte,hed->btd", z, out)
+            pattern = hook(self.layer, "pattern", (q @ k.mT * self.scale + mask).softmax(-1))
+            z = hook(self.layer, "z", pattern @ v)
+        return z.transpose(1, 2).flatten(2) @ self.O.flatten(0, 1)  # (B, T, H E) @ (H E, D)
+
+    def through_circuits(self, x: Tensor, at: Positions, mask: Tensor) -> Tensor:
+        """The same function from W_QK and W_OV: half the work, if heads are as wide as the stream."""
+        B, (H, D, _) = len(x), self.Q.shape
+        q = (x[:, at] @ self.W_QK.transpose(0, 1).flatten(1)).view(B, -1, D)  # (B, T H, D)
+        scores = torch.baddbmm(mask.repeat_interleave(H, 0), q, x.mT)  # mask + q @ x.mT
+        return (scores.softmax(-1) @ x).view(B, -1, H * D) @ self.W_OV.flatten(0, 1)
 
 
 class MLP(nn.Module):
@@ -178,11 +184,12 @@ class MLP(nn.Module):
         self.layer = layer
 
     def forward(self, h: Tensor, hook: Hook) -> Tensor:
-        return hook(self.layer, "mlp", F.relu(self.norm(h) @ self.W1)) @ self.W2
+        return hook(self.layer, "mlp", (self.norm(h) @ self.W1).relu_()) @ self.W2
 
 
 def per_head(x: Tensor, weight: Tensor) -> Tensor:
-    return torch.einsum("btd,hde->bhte", x, weight)
+    """(B, T, D) times each head's matrix (H, D, E), to (B, H, T, E)."""
+    return (x @ weight.transpose(0, 1).flatten(1)).unflatten(2, (len(weight), -1)).transpose(1, 2)
 
 
 def matrix(*shape: int) -> nn.Parameter:
@@ -191,10 +198,12 @@ def matrix(*shape: int) -> nn.Parameter:
 
 
 def norm(config: Config) -> nn.Module:
-    return nn.LayerNorm(config.width, bias=False) if config.standard else nn.Identity()
+    """No learned gain: the matrix that follows can do its job, and the circuits stay exact."""
+    layer_norm = nn.LayerNorm(config.width, elementwise_affine=False)
+    return layer_norm if config.standard else nn.Identity()
 
 
 def sinusoid(positions: int, width: int, time_constant: float = 120.0) -> Tensor:
-    """(T, D): sines, then cosines, of the position at rates from 1 down to 1 / time_constant."""
+    """(T, D): sine and cosine of the position, at rates from 1 down to 1 / time_constant."""
     angle = torch.arange(positions)[:, None] * time_constant ** -(torch.arange(0, width, 2) / width)
-    return torch.cat([angle.sin(), angle.cos()], dim=1)[:, :width]
+    return torch.stack([angle.sin(), angle.cos()], dim=2).flatten(1)[:, :width]

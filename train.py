@@ -84,7 +84,7 @@ class Recipe(Settings):
         """The learning rate of an update, counting from 0."""
         done = step / self.steps
         cosine = (1 + math.cos(math.pi * done)) / 2
-        hold = min((step + 1) / 50, 1, (1 - done) / 0.4)
+        hold = min((step + 1) / 50, 1, (1 - done) / 0.2)
         return self.lr * {"cosine": cosine, "hold": hold, "constant": 1}[self.schedule]
 
 
@@ -188,7 +188,7 @@ def make_optimizers(run: Run) -> list[torch.optim.Optimizer]:
     trained = [weight for weight in weights.values() if weight.requires_grad]
     if not trained:
         raise UserError("--freeze leaves nothing to train")
-    hidden = {w for w in run.model.blocks.parameters() if w.ndim > 1 and recipe.optimizer == "muon"}
+    hidden = set(run.model.blocks.parameters() if recipe.optimizer == "muon" else [])
     optimizers = [
         Muon([w for w in trained if w in hidden], recipe.weight_decay),
         torch.optim.AdamW(
@@ -214,24 +214,25 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         (group,) = self.param_groups
+        lr = 4 * group["lr"]  # an orthogonal matrix has small entries, beside a step of Adam's
         for weight in group["params"]:
             average = self.state[weight].setdefault("average", torch.zeros_like(weight))
             average.lerp_(weight.grad, 1 - group["momentum"])
             direction = orthogonalise(weight.grad.lerp(average, group["momentum"]))  # Nesterov
             gain = math.sqrt(max(1, weight.shape[-1] / weight.shape[-2]))
-            weight.mul_(1 - group["lr"] * group["weight_decay"])
-            weight.sub_(direction, alpha=group["lr"] * gain)
+            weight.mul_(1 - lr * group["weight_decay"]).sub_(direction, alpha=lr * gain)
 
 
-def orthogonalise(g: Tensor) -> Tensor:
-    """Five Newton-Schulz rounds, which take every singular value to about 1."""
-    if g.shape[-2] > g.shape[-1]:
-        return orthogonalise(g.mT).mT
-    g = g / (g.norm(dim=(-2, -1), keepdim=True) + 1e-12)
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """Five Newton-Schulz rounds, s -> 3.4445 s - 4.775 s^3 + 2.0315 s^5 on each singular value."""
+    if matrices.shape[-2] > matrices.shape[-1]:
+        return orthogonalise(matrices.mT).mT
+    g = matrices.reshape(-1, *matrices.shape[-2:])
+    g = g / (g.norm(dim=(1, 2), keepdim=True) + 1e-12)
     for _ in range(5):
-        gram = g @ g.mT
-        g = 3.4445 * g + (2.0315 * gram @ gram - 4.775 * gram) @ g
-    return g
+        gram = g.bmm(g.mT)
+        g = g.baddbmm(gram.baddbmm(gram, gram, beta=-4.775, alpha=2.0315), g, beta=3.4445)
+    return g.view_as(matrices)
 
 
 def world() -> tuple[int, int]:
