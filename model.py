@@ -48,6 +48,7 @@ class Config:
     heads: int
     width: int = 0  # of a standard model; a onehot model's follows from its input
     mlp: int = 0  # hidden neurons, as a multiple of the width; 0 is attention-only
+    init_scale: float = 1.0  # multiplies the random initial matrices
 
     @property
     def standard(self) -> bool:
@@ -65,7 +66,7 @@ class Config:
 class Transformer(nn.Module):
     """Eq. 2.1: embed, apply the blocks in turn, unembed."""
 
-    def __init__(self, config: Config, init_scale: float = 1.0):
+    def __init__(self, config: Config):
         super().__init__()
         self.config = config
         self.embed = Embedding(config)
@@ -74,7 +75,7 @@ class Transformer(nn.Module):
         self.unembed = matrix(config.d_model, config.d_out)
         with torch.no_grad():
             for weight in (*self.blocks.parameters(), self.unembed):
-                weight *= init_scale
+                weight *= config.init_scale
 
     def forward(self, x: Tensor, at: Positions = EVERYWHERE, hook: Hook = no_hook) -> Tensor:
         """Tokens (B, T) or vectors (B, T, d_in) to outputs (B, T, d_out).
@@ -166,7 +167,7 @@ class Attention(nn.Module):
         return z.transpose(1, 2).flatten(2) @ self.O.flatten(0, 1)  # (B, T, H E) @ (H E, D)
 
     def through_circuits(self, x: Tensor, at: Positions, mask: Tensor) -> Tensor:
-        """The same function from W_QK and W_OV: half the work, if heads are as wide as the stream."""
+        """The same function from W_QK and W_OV: half the work, for heads as wide as the stream."""
         B, (H, D, _) = len(x), self.Q.shape
         q = (x[:, at] @ self.W_QK.transpose(0, 1).flatten(1)).view(B, -1, D)  # (B, T H, D)
         scores = torch.baddbmm(mask.repeat_interleave(H, 0), q, x.mT)  # mask + q @ x.mT

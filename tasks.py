@@ -12,10 +12,12 @@ Learning Generalization through Structured Task Curriculum" (Transfer). Modexp i
 import argparse
 import functools
 import math
+import os
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, Field, dataclass, field, fields
+from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
 import numpy as np
@@ -118,16 +120,14 @@ class Markov(Task):
 
     n: int = flag(2, "order: each token depends on n - 1 parents", 2, 9)
     parents: str = flag("diag", "the previous tokens, or a random graph", choices="diag free")
-    vocab: int = flag(3, "number of symbols", 2, 256)
+    vocab: int = flag(3, "number of symbols", 2, 64)
     alpha: float = flag(0.1, "Dirichlet concentration of the table's rows", 1e-3, 1e3)
     context: int = flag(41, "tokens before the query, the paper's L", 2, 2000)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.rows > 256:
-            raise UserError(
-                f"{self.rows} table rows are over the limit of 256: lower --n or --vocab"
-            )
+            raise UserError(f"the limit is 256 table rows, not {self.rows}: lower --n or --vocab")
         if self.context < self.n:
             raise UserError(f"--context {self.context} holds no {self.n}-gram: raise it")
 
@@ -149,7 +149,7 @@ class Markov(Task):
     def graph(self) -> Array:
         K, L = self.n - 1, self.context
         parents = np.arange(L + K) - np.arange(1, K + 1)[:, None]  # diag: t - 1, t - 2, ...
-        if self.parents == "free" and (K, L) == (1, len(EQ_D1) + 1):
+        if self.parents == "free" and (self.n, self.context) == (2, 41):
             parents[0, 1:L] = np.array(EQ_D1) - 1
         elif self.parents == "free":
             rng = np.random.default_rng(0)
@@ -245,7 +245,7 @@ def draw(rng: Generator, probabilities: Array) -> Array:
 
 def transfer_paper(steps: int) -> dict[str, Any]:
     """Transfer, Appendix A. Each of its "steps" is 128 batches."""
-    return dict(steps=128 * steps, batch_size=64, lr=5e-4, weight_decay=0.01, labels="sampled")
+    return dict(steps=128 * steps, lr=5e-4, weight_decay=0.01, labels="sampled", eval_every=1024)
 
 
 @dataclass
@@ -309,7 +309,7 @@ class Regression(Task):
 
 @dataclass
 class Modexp(Task):
-    """Predict a^x, then b^x, then b^(a^x) mod P, for a pair (a, b) that is new in every sequence."""
+    """Predict a^x, b^x and then b^(a^x) mod P, for an (a, b) that is new in every sequence."""
 
     p: int = flag(59, "the prime modulus", 5, 1000)
     curriculum: str = flag("10-10-4", "examples of a^x, b^x and b^(a^x); vanilla is 0-0-24")
@@ -416,8 +416,8 @@ class Modexp(Task):
         lines |= {name: first[name] for name in ("block", "a", "b", "inner")}
         return (
             f"{columns(lines)}\n"
-            f"The model reads only x y x y ..., and predicts each y at its x. Modulo {self.p}, y is\n"
-            f"a^x in block 0, b^x in block 1, and b^inner in block 2 (inner = a^x mod {self.p - 1})."
+            f"The model reads only x y x y ..., and predicts each y at its x. Mod {self.p}, y is\n"
+            f"a^x in block 0, b^x in block 1, b^inner in block 2 (inner = a^x mod {self.p - 1})."
         )
 
 
@@ -462,6 +462,11 @@ def convert(f: Field, value: Any) -> Any:
     raise UserError(f"{option(f.name)} must be {wanted}, not {text!r}")
 
 
+def user_path(text: str | Path) -> Path:
+    """Not every shell expands a ~."""
+    return Path(os.path.expanduser(text))
+
+
 def typed(cls: type[Settings], args: argparse.Namespace) -> dict[str, Any]:
     """Those of a class's flags that are on the command line."""
     return {f.name: convert(f, getattr(args, f.name)) for f in cls.flags() if f.name in args}
@@ -478,6 +483,11 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message} (--help lists the flags, and --task X --help a task's own)")
 
+    def add_choice(self, name: str, choices: Sequence[str], help: str) -> None:
+        """A flag that takes one of these words, by default the first."""
+        text = f"{help} [{choices[0]}]"
+        self.add_argument(name, default=choices[0], type=str.lower, choices=choices, help=text)
+
     def add_settings(self, title: str, cls: type[Settings], defaults: Mapping[str, Any]) -> None:
         group = self.add_argument_group(title)
         for f in cls.flags():
@@ -491,9 +501,7 @@ class Parser(argparse.ArgumentParser):
 
     def read_task(self, argv: list[str]) -> Task:
         """Add --task, then the chosen task's own flags, and build the task they describe."""
-        self.add_argument(
-            "--task", default="markov", type=str.lower, choices=TASKS, help="[markov]"
-        )
+        self.add_choice("--task", list(TASKS), "what to learn")
         cls = TASKS[self.peek(argv).task]
         self.add_settings(f"{cls.__name__.lower()}: {(cls.__doc__ or '').strip()}", cls, {})
         try:
@@ -525,9 +533,7 @@ def script(main: Callable[[list[str]], None]) -> Callable[..., None]:
 def main(argv: list[str]) -> None:
     parser = Parser("Print one annotated sequence of a task.")
     task = parser.read_task(argv)
-    parser.add_argument(
-        "--split", default="test", type=str.lower, choices=task.splits, help="[test]"
-    )
+    parser.add_choice("--split", task.splits, "which sequences")
     parser.add_argument("--seed", default=0, type=int, help="which sequence [0]")
     args = parser.parse_args(argv)
     if args.seed < 0:

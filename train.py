@@ -36,12 +36,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from model import Config, Hook, Positions, Transformer, no_hook
-from tasks import TASKS, Batch, Parser, Settings, Task, UserError, flag, option, script, typed
+from tasks import TASKS, Batch, Parser, Settings, Task, UserError, flag, script, typed, user_path
 
 FORMAT = 1  # of checkpoints and run folders: see docs/runs.md
 RUN_FILES = ("ckpt.pt", "config.json", "log.jsonl", "snapshots")
 SAVE_EVERY = 60  # seconds, however far apart the evaluations are
 MAX_PARAMETERS = 200_000_000
+MAX_NUMBERS = 500_000_000  # in a batch or the evaluation set: sequences x positions x vocabulary
 
 
 @dataclass
@@ -51,11 +52,13 @@ class Architecture(Settings):
     heads: int = flag(2, "attention heads in a block", 1, 128)
     width: int = flag(64, "residual width of a standard model", 2, 4096)
     mlp: int = flag(4, "MLP width over residual width; 0 for none", 0, 64)
+    init_scale: float = flag(1.0, "multiplies the random initial matrices", 1e-6, 100)
 
     def config(self, task: Task) -> Config:
         if self.arch == "standard" and self.width % self.heads:
             raise UserError(f"--width {self.width} must be a multiple of --heads {self.heads}")
-        config = Config(self.arch, *task.shape, self.layers, self.heads, self.width, self.mlp)
+        d_in, d_out, positions = task.shape
+        config = Config(d_in=d_in, d_out=d_out, positions=positions, **asdict(self))
         D, inner = config.d_model, config.heads * config.d_head
         if self.layers * D * (4 * inner + 2 * self.mlp * D) > MAX_PARAMETERS:
             raise UserError(f"the limit is {MAX_PARAMETERS:,} parameters: choose a smaller model")
@@ -66,15 +69,12 @@ class Architecture(Settings):
 class Recipe(Settings):
     steps: int = flag(2000, "optimiser updates")
     batch_size: int = flag(64, "sequences in an update", 1, 65_536)
-    optimizer: str = flag(
-        "adamw", "muon leaves embeddings and norms to AdamW", choices="adamw muon"
-    )
-    lr: float = flag(1e-3, "peak learning rate", 1e-12)
+    optimizer: str = flag("adamw", "muon leaves the embeddings to AdamW", choices="adamw muon")
+    lr: float = flag(1e-3, "peak learning rate", 1e-12, 1e30)
     schedule: str = flag("cosine", "hold: warm up, hold, decay", choices="cosine hold constant")
     weight_decay: float = flag(0.0, "decoupled, as in AdamW")
     clip: float = flag(0.0, "largest gradient norm; 0 for no clipping")
     labels: str = flag("soft", "soft: the true distribution, if known", choices="soft sampled")
-    init_scale: float = flag(1.0, "multiplies the random initial matrices", 1e-12, 100)
     freeze: str = flag("", "weights not to train, as in 'blocks.1.*,unembed'")
     seed: int = flag(0, "of the initial weights and the training data", 0, 2**32 - 1)
     eval_every: int = flag(250, "updates between evaluations", 1)
@@ -338,10 +338,10 @@ def recorder(run: Run, optimizers: list[torch.optim.Optimizer], out: Path) -> It
         return
     recipe, test = run.recipe, held_out(run.task, run.recipe.eval_size)
     reference, snapshot_every = baselines(run.task, test), max(1, math.ceil(recipe.steps / 10))
-    began, saved_at, first_step = time.monotonic() - run.seconds, run.seconds, run.step
+    began, saved_at = time.monotonic() - run.seconds, run.seconds
 
     def write_views() -> None:
-        """ckpt.pt is the run. The other files follow from it, so a kill cannot part them for long."""
+        """ckpt.pt is the run. The other files are copies of its parts, and can be made again."""
         write(out / "config.json", json.dumps({"format": FORMAT} | run.settings()).encode())
         write(out / "log.jsonl", run.log.encode())
         if run.step % snapshot_every == 0:
@@ -349,38 +349,40 @@ def recorder(run: Run, optimizers: list[torch.optim.Optimizer], out: Path) -> It
 
     def record(stopping: bool) -> None:
         nonlocal saved_at
-        run.seconds = time.monotonic() - began
-        evaluating = run.step % recipe.eval_every == 0 or run.step == recipe.steps
+        step, run.seconds = run.step, round(time.monotonic() - began, 2)
+        evaluating = step % recipe.eval_every == 0 or step == recipe.steps
         overdue = run.seconds - saved_at > SAVE_EVERY
-        if not (evaluating or overdue or stopping or run.step % snapshot_every == 0):
+        if not (evaluating or overdue or stopping or step % snapshot_every == 0):
             return
-        row = evaluate(run.model, run.task, test) | reference if evaluating else {}
-        if not (math.isfinite(row.get("loss", 0)) and is_finite(run.model)):
-            raise UserError(
-                f"training diverged by step {run.step}: lower --lr. {out} has the last good save"
-            )
+        metrics = evaluate(run.model, run.task, test) if evaluating else {}
+        if not (math.isfinite(metrics.get("loss", 0)) and is_finite(run.model)):
+            raise UserError(f"diverged by step {step}: lower --lr. {out} has the last good save")
         if evaluating:
-            clock = dict(
-                step=run.step, sequences=run.step * recipe.batch_size, seconds=round(run.seconds, 2)
-            )
-            run.log += json.dumps(clock | row) + "\n"
+            clock = dict(step=step, sequences=step * recipe.batch_size, seconds=run.seconds)
+            run.log += json.dumps(clock | metrics | reference) + "\n"
         run.moments = [optimizer.state_dict()["state"] for optimizer in optimizers]
         save(run, out / "ckpt.pt", resumable=True)
         write_views()
         saved_at = run.seconds
         if evaluating or overdue:
-            say(progress(run, row))
+            say(progress(run, metrics, reference))
 
     with locked(out):
-        write_views() if run.log else record(stopping=False)
+        if run.log:
+            write_views()
+        else:
+            record(stopping=False)
         yield record
 
 
-def progress(run: Run, row: dict[str, Any]) -> str:
+def progress(run: Run, metrics: dict[str, Any], reference: dict[str, float]) -> str:
     left = run.seconds * (run.recipe.steps - run.step) / max(run.step, 1)
     eta = timedelta(seconds=round(left)) if run.step else "-:--:--"
-    numbers = [f"{name} {value:.3f}" for name, value in row.items() if isinstance(value, float)]
-    return "  ".join([f"step {run.step:>6}/{run.recipe.steps}", f"ETA {eta}", *numbers])
+    words = [f"{name} {value:.3f}" for name, value in metrics.items() if isinstance(value, float)]
+    if words:  # the loss comes first
+        bounds = [f"{name.removesuffix('_loss')} {value:.3f}" for name, value in reference.items()]
+        words[0] += f" ({', '.join(bounds)})"
+    return "  ".join([f"step {run.step:>5}/{run.recipe.steps}", f"ETA {eta}", *words])
 
 
 def say(text: str) -> None:
@@ -401,9 +403,7 @@ def locked(folder: Path) -> Iterator[None]:
 
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise UserError(
-                f"another process is training in {folder}: choose another --out"
-            ) from None
+            raise UserError(f"{folder} is in use by another run: choose another --out") from None
         except OSError:
             pass
         yield
@@ -426,18 +426,15 @@ def write(path: Path, data: bytes) -> None:
     except OSError as error:
         with contextlib.suppress(OSError):
             partial.unlink()
-        raise UserError(
-            f"cannot write {path} ({error.strerror}): mend that, and --resume"
-        ) from None
+        raise UserError(f"cannot write {path} ({error.strerror}): fix that and --resume") from None
 
 
 def save(run: Run, path: Path, resumable: bool = False) -> None:
     def on_cpu(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         return {name: tensor.cpu() for name, tensor in tensors.items()}
 
-    data = dict(
-        format=FORMAT, model=on_cpu(run.model.state_dict()), config=run.settings(), step=run.step
-    )
+    weights = on_cpu(run.model.state_dict())
+    data = dict(format=FORMAT, model=weights, config=run.settings(), step=run.step)
     if resumable:
         moments = [{i: on_cpu(state) for i, state in states.items()} for states in run.moments]
         data["resume"] = dict(seconds=run.seconds, log=run.log, moments=moments)
@@ -447,7 +444,7 @@ def save(run: Run, path: Path, resumable: bool = False) -> None:
 
 def read(path: str | Path) -> Run:
     """The one reader: a checkpoint file or a run folder, opened safely and checked."""
-    path = Path(path).expanduser()
+    path = user_path(path)
     path = path / "ckpt.pt" if path.is_dir() else path
     if not path.is_file():
         raise UserError(f"there is no {path}: make one with train.py --save {path}")
@@ -489,49 +486,49 @@ def is_finite(model: Transformer) -> bool:
 def check_fit(config: Config, task: Task) -> None:
     sizes = (config.d_in, config.d_out, config.positions)
     if sizes[:2] != task.shape[:2] or sizes[2] < task.shape[2]:
-        raise UserError(
-            f"the model's inputs, outputs and positions are {sizes}, but {task} needs {task.shape}"
-        )
+        raise UserError(f"{task} needs (inputs, outputs, positions) {task.shape}, not {sizes}")
 
 
 # The command line --------------------------------------------------------------------------------
 
 
 def new_run(task: Task, args: argparse.Namespace) -> Run:
-    """The run that the flags describe, at step 0. A typed flag beats --init, which beats --preset."""
+    """The run that the flags describe, at step 0. A flag that was typed beats the preset."""
     preset, wanted = task.preset(args.preset), typed(Architecture, args)
     sizes = {f.name: preset.pop(f.name, f.default) for f in Architecture.flags()}
     recipe = Recipe(**preset | typed(Recipe, args))
+    if max(recipe.batch_size, recipe.eval_size) * task.shape[2] * max(task.shape[:2]) > MAX_NUMBERS:
+        raise UserError(f"the limit is {MAX_NUMBERS:,} numbers: lower --eval-size or --batch-size")
     if args.init:
-        source = read(args.init)
-        if type(source.task) is not type(task):
-            raise UserError(f"--init {args.init} learned {source.task}, another task than {task}")
-        model, actual = source.model, asdict(source.model.config)
-        check_fit(model.config, task)
-        for name, value in (
-            wanted | {k: v for k, v in typed(Recipe, args).items() if k == "init_scale"}
-        ).items():
-            if value != actual.get(name):
-                raise UserError(
-                    f"{option(name)} {value} conflicts with --init, which has {actual.get(name, 'weights')}"
-                )
-        weights = b"".join(weight.numpy().tobytes() for weight in model.state_dict().values())
-        return Run(model, task, recipe, hashlib.sha256(weights).hexdigest()[:16])
+        return fine_tune(read(args.init), task, recipe, wanted)
     architecture = Architecture(**sizes | wanted)
     if architecture.arch == "onehot" and "width" in wanted:
         raise UserError("a onehot model's width follows from its task: add --arch standard")
     torch.manual_seed(recipe.seed)
-    return Run(Transformer(architecture.config(task), recipe.init_scale), task, recipe)
+    return Run(Transformer(architecture.config(task)), task, recipe)
+
+
+def fine_tune(source: Run, task: Task, recipe: Recipe, wanted: dict[str, Any]) -> Run:
+    """The source's model, with a new task and recipe, and a fresh optimiser."""
+    model = source.model
+    if type(source.task) is not type(task):
+        raise UserError(f"--init learned {source.task}, and cannot go on to {task}")
+    check_fit(model.config, task)
+    if change := difference(asdict(model.config), asdict(model.config) | wanted):
+        raise UserError(f"--init fixes the model ({change}): drop that flag")
+    weights = b"".join(weight.numpy().tobytes() for weight in model.state_dict().values())
+    return Run(model, task, recipe, source=hashlib.sha256(weights).hexdigest()[:16])
 
 
 def default_folder(task: Task, args: argparse.Namespace) -> Path:
     """A name made of the flags that shape the run, such as runs/markov-n3-from-ckpt."""
     flags = typed(type(task), args) | typed(Architecture, args) | typed(Recipe, args)
-    words = [args.task, *(v if isinstance(v, str) else f"{k}{v}" for k, v in flags.items())]
-    words += ["paper"] * (args.preset == "paper") + (
-        [f"from-{args.init.stem}"] if args.init else []
-    )
-    return Path("runs", re.sub(r"[^\w.-]", "_", "-".join(words)))
+    words = [value if isinstance(value, str) else f"{key}{value}" for key, value in flags.items()]
+    if args.preset != "quick":
+        words.append(args.preset)
+    if args.init:
+        words.append(f"from-{args.init.stem}")
+    return Path("runs", re.sub(r"[^\w.-]", "_", "-".join([args.task, *words]))[:200])
 
 
 def difference(old: Any, new: Any, name: str = "") -> str:
@@ -593,23 +590,13 @@ def set_up(machine: Machine) -> torch.device:
 
 @script
 def main(argv: list[str]) -> None:
-    def path(text: str) -> Path:
-        return Path(text).expanduser()
-
     parser = Parser("Train a transformer on an in-context learning task. Defaults are in [].")
     task = parser.read_task(argv)
-    add = parser.add_argument
-    add(
-        "--preset",
-        default="quick",
-        type=str.lower,
-        choices=["quick", "paper"],
-        help="our recipe, or the paper's [quick]",
-    )
-    add("--init", type=path, help="fine-tune the model in this checkpoint or run folder")
-    add("--out", type=path, help="the run folder [runs/, named after the flags]")
-    add("--save", type=path, help="also write the final model to this file")
-    add("--resume", action="store_true", help="continue this same command, if it was stopped")
+    parser.add_choice("--preset", ["quick", "paper"], "our tuned recipe, or the paper's")
+    parser.add_argument("--init", type=user_path, help="fine-tune this checkpoint or run folder")
+    parser.add_argument("--out", type=user_path, help="the run folder [runs/, named by the flags]")
+    parser.add_argument("--save", type=user_path, help="also write the final model to this file")
+    parser.add_argument("--resume", action="store_true", help="go on, if this command was stopped")
     preset = task.preset(parser.peek(argv).preset)
     for settings in (Architecture, Recipe, Machine):
         parser.add_settings(settings.__name__.lower(), settings, preset)
