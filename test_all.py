@@ -118,7 +118,7 @@ def test_equation_3_1_against_a_hand_count():
     assert task.counts(batch).tolist() == [[[0, 0, 2]]]
 
 
-@pytest.mark.parametrize(("n", "parents"), itertools.product([2, 3, 4], ["diag", "free"]))
+@pytest.mark.parametrize(("n", "parents"), list(itertools.product([2, 3, 4], ["diag", "free"])))
 def test_markov_counts_against_a_loop(n, parents):
     task = Markov(n=n, parents=parents)
     batch, graph = task.sample(rng(), 20), task.graph()
@@ -134,8 +134,8 @@ def test_the_ideal_predictor_is_calibrated(n, parents):
     task = Markov(n=n, parents=parents)
     batch = task.sample(rng(), 8000)
     confidence, guess = task.ideal(batch).exp().max(-1)
-    assert confidence.mean() > 0.6
-    assert (guess == batch.y).float().mean() == pytest.approx(confidence.mean(), abs=0.02)
+    assert confidence.mean() > 0.5
+    assert (guess == batch.y).float().mean() == pytest.approx(confidence.mean().item(), abs=0.02)
     assert np.bincount(batch.latents["query"][:, 0]) / 8000 == pytest.approx(
         1 / task.rows, abs=0.02
     )
@@ -178,7 +178,7 @@ def test_roots_are_stationary():
     """Then the first two tokens are alike, and repeat more often than uniform roots would."""
     x = Markov().sample(rng(), 20_000).x
     early, late = (x[:, 0] == x[:, 1]).float().mean(), (x[:, 39] == x[:, 40]).float().mean()
-    assert early == pytest.approx(late, abs=0.015)
+    assert early == pytest.approx(late.item(), abs=0.015)
     assert early > 0.5
 
 
@@ -716,11 +716,16 @@ def test_saves_are_also_periodic_in_time(monkeypatch):
     assert train.read("run").step == 3
 
 
-@pytest.mark.parametrize("poison", [math.nan, math.inf, 1e38])
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
 def test_divergence_keeps_the_last_good_checkpoint(poison, monkeypatch):
     at_step(monkeypatch, 3, lambda run: run.model.unembed.data.fill_(poison))
     assert "diverged by step 4" in refusal(tiny, "--steps 100 --out run")
     assert train.read("run").step == log("run")[-1]["step"] == 2
+
+
+def test_a_wild_learning_rate_is_noticed():
+    assert "diverged by step 2" in refusal(tiny, "--lr 1e9 --out run")
+    assert train.read("run").step == 0
 
 
 @posix

@@ -121,12 +121,7 @@ class Run:
 def train(run: Run, out: Path, compile: bool = False) -> None:
     """Train from run.step to the end, on the model's device, keeping the folder `out` current."""
     optimizers = make_optimizers(run)
-    network: Any = run.model
-    if dist.is_initialized():  # under torchrun: average the gradients of all processes
-        network = nn.parallel.DistributedDataParallel(network, broadcast_buffers=False)
-    if compile:
-        network = torch.compile(network, mode="reduce-overhead")
-
+    network = wrap(run.model, compile)
     with stop_requests() as asked_to_stop, recorder(run, optimizers, out) as record:
         for batch in batches(run):
             update(run, network, optimizers, batch)
@@ -176,6 +171,13 @@ def slice_size(model: Transformer, x: Tensor) -> int:
     """How many sequences to run at once. A CPU is fastest on slices that fit in its cache."""
     room = 2**18 if model.unembed.device.type == "cpu" else 2**24
     return math.ceil(len(x) / math.ceil(len(x) * x.shape[1] * model.config.d_model / room))
+
+
+def wrap(model: nn.Module, compile: bool) -> Any:
+    """What the loop calls. Checkpoints hold the bare model, so no wrapper ends up in one."""
+    if dist.is_initialized():  # under torchrun: average the gradients of all processes
+        model = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
+    return torch.compile(model, mode="reduce-overhead") if compile else model
 
 
 def make_optimizers(run: Run) -> list[torch.optim.Optimizer]:
@@ -453,7 +455,7 @@ def read(path: str | Path) -> Run:
         if zipfile.ZipFile(file).testzip():  # torch itself does not verify the checksums
             raise ValueError("checksum")
         file.seek(0)
-        data = torch.load(file, map_location="cpu", weights_only=True)
+        data = dict(torch.load(file, map_location="cpu", weights_only=True))
         if data["format"] != FORMAT:
             raise UserError(f"its format is {data['format']} and ours is {FORMAT}: update nanoICL")
         settings = dict(data["config"]["task"])

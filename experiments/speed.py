@@ -1,0 +1,186 @@
+"""Time our updates beside plain implementations of the same models. See docs/speed.md.
+
+    python experiments/speed.py
+
+Each contender has a process of its own, so that its peak memory is its own, and they take turns,
+so that a busy machine slows both. Needs Linux or macOS.
+"""
+
+import argparse
+import multiprocessing
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+import train
+from model import Transformer, sinusoid
+from tasks import TASKS, Parser, flag, script, typed
+
+CASES = [  # task, preset, updates in a turn, baseline
+    ("markov", "quick", 64, "literal"),
+    ("regression", "quick", 64, "literal"),
+    ("modexp", "quick", 16, ""),
+    ("modexp", "paper", 1, "stock"),
+]
+
+
+@dataclass
+class Benchmark(train.Machine):
+    turns: int = flag(5, "timed turns for each contender", 1)
+    only: str = flag("", "run only the cases with this word, such as markov or paper")
+
+
+class Literal(nn.Module):
+    """Eqs. 2.1, B.1 and B.2 as printed: four matrices a head, and every row of every layer."""
+
+    def __init__(self, model: Transformer):
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: Tensor) -> Tensor:
+        h, T = self.model.embed(x), x.shape[1]
+        for block in self.model.blocks:
+            attn, mlp = block.get_submodule("attn"), block.mlp
+            heads = zip(*attn.parameters(), strict=True)
+            mask = attn.get_buffer("mask")[:T, :T]
+            h = h + sum(
+                ((h @ Q) @ (h @ K).mT + mask).softmax(-1) @ (h @ V) @ O for Q, K, V, O in heads
+            )
+            if isinstance(mlp, nn.Module):
+                W1, W2 = mlp.parameters()
+                h = h + (h @ W1).relu() @ W2
+        return h @ self.model.unembed
+
+
+class Stock(nn.Module):
+    """torch.nn.TransformerEncoder at the size of a standard model."""
+
+    def __init__(self, model: Transformer):
+        super().__init__()
+        c = model.config
+        layer = nn.TransformerEncoderLayer(
+            c.width, c.heads, c.mlp * c.width, dropout=0, batch_first=True, norm_first=True
+        )
+        self.embed = nn.Embedding(c.d_in, c.width)
+        self.position = nn.Buffer(sinusoid(c.positions, c.width))
+        self.mask = nn.Buffer(nn.Transformer.generate_square_subsequent_mask(c.positions))
+        self.encoder = nn.TransformerEncoder(layer, c.layers, nn.LayerNorm(c.width), False)
+        self.unembed = nn.Linear(c.width, c.d_out)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.unembed(self.encoder(self.embed(x) + self.position, self.mask, is_causal=True))
+
+
+@cache
+def contender(task: str, preset: str, kind: str, machine: tuple) -> tuple[train.Run, Callable]:
+    """A run, and a function that samples a batch and makes one update."""
+    settings = train.Machine(*machine)
+    device = train.set_up(settings)
+    run = train.new_run(TASKS[task](), argparse.Namespace(preset=preset, init=None, steps=10**9))
+    run.model.to(device)
+    batches = train.batches(run)
+    if kind == "ours":
+        optimizers, network = train.make_optimizers(run), train.wrap(run.model, settings.compile)
+        return run, lambda: train.update(run, network, optimizers, next(batches))
+
+    baseline = {"literal": Literal, "stock": Stock}[kind](run.model).to(device)
+    optimizer = torch.optim.AdamW(baseline.parameters(), run.recipe.lr)
+
+    def update() -> None:
+        batch = next(batches)
+        optimizer.zero_grad()
+        (run.task.loss(baseline(batch.x)[:, batch.at], batch.y) @ batch.weights).mean().backward()
+        if run.recipe.clip:
+            nn.utils.clip_grad_norm_(baseline.parameters(), run.recipe.clip)
+        optimizer.step()
+
+    return run, update
+
+
+def clock(work: Callable, repeats: int, device: torch.device) -> float:
+    """Seconds for one call. Reading a value back waits for the device to finish."""
+    torch.ones(1, device=device).item()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        work()
+    torch.ones(1, device=device).item()
+    return (time.perf_counter() - start) / repeats
+
+
+def take_turn(case: tuple, updates: int) -> float:
+    run, update = contender(*case)
+    return clock(update, updates, run.model.unembed.device)
+
+
+def costs(case: tuple) -> tuple[float, float, float]:
+    """Peak memory in GB, and for one update its matmul FLOPs and its seconds of sampling."""
+    run, _ = contender(*case)
+    device = run.model.unembed.device
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
+        1e9 if sys.platform == "darwin" else 1e6
+    )
+    if device.type == "cuda":
+        peak = torch.cuda.max_memory_allocated() / 1e9
+    _, eager = contender(*case[:3], (*case[3][:2], False))
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        eager()
+    sampling = clock(lambda: run.task.sample(np.random.default_rng(0), 4096), 5, device)
+    return peak, counter.get_total_flops(), sampling * run.recipe.batch_size / 4096
+
+
+@script
+def main(argv: list[str]) -> None:
+    parser = Parser("Time our updates beside plain implementations of the same models.")
+    parser.add_settings("benchmark", Benchmark, {})
+    options = Benchmark(**typed(Benchmark, parser.parse_args(argv)))
+    device, machine = train.set_up(options), (options.device, options.threads, options.compile)
+    n = 1024 if device.type == "cpu" else 8192
+    square = torch.randn(n, n, device=device)
+    rate = 2 * n**3 / min(clock(lambda: square @ square, 5, device) for _ in range(10))
+    print(f"torch {torch.__version__} on {device}, {torch.get_num_threads()} threads: ", end="")
+    print(f"{rate / 1e9:.0f} GFLOP/s in a large matmul. Medians of {options.turns} turns.\n")
+    print(
+        "| task | preset | code | ms an update (range) | over ours | matmul rate | sampling | peak GB |"
+    )
+    print("|---" * 8 + "|")
+
+    spawn = multiprocessing.get_context("spawn")
+    for task, preset, updates, baseline in CASES:
+        if options.only not in f"{task} {preset}":
+            continue
+        cases = [(task, preset, kind, machine) for kind in ("ours", baseline) if kind]
+        pools = {case: ProcessPoolExecutor(1, spawn) for case in cases}
+        turns = [
+            [pool.submit(take_turn, case, updates).result() for case, pool in pools.items()]
+            for _ in range(1 + options.turns)
+        ]
+        times = np.array(turns[1:]).T  # the first turn is a warm-up
+        for (case, pool), seconds in zip(pools.items(), times, strict=True):
+            with pool:
+                peak, flops, sampling = pool.submit(costs, case).result()
+            typical, ratio = statistics.median(seconds), statistics.median(seconds / times[0])
+            print(
+                f"| {task} | {preset} | {case[2]} "
+                f"| {1e3 * typical:.1f} ({1e3 * seconds.min():.1f} to {1e3 * seconds.max():.1f}) "
+                f"| {ratio:.2f} | {flops / typical / rate:.0%} | {sampling / typical:.1%} "
+                f"| {peak:.2f} |",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
