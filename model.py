@@ -18,6 +18,7 @@ Shape letters, here and in every other file:
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -66,6 +67,8 @@ class Config:
 class Transformer(nn.Module):
     """Eq. 2.1: embed, apply the blocks in turn, unembed."""
 
+    blocks: Any  # of Block, which a ModuleList cannot tell the type checker
+
     def __init__(self, config: Config):
         super().__init__()
         self.config = config
@@ -75,7 +78,7 @@ class Transformer(nn.Module):
         self.unembed = matrix(config.d_model, config.d_out)
         with torch.no_grad():
             for weight in (*self.blocks.parameters(), self.unembed):
-                weight *= config.init_scale
+                weight.mul_(config.init_scale)
 
     def forward(self, x: Tensor, at: Positions = EVERYWHERE, hook: Hook = no_hook) -> Tensor:
         """Tokens (B, T) or vectors (B, T, d_in) to outputs (B, T, d_out).

@@ -1,7 +1,7 @@
 """Saved numbers to figures. No result is computed here, and torch is not needed.
 
     python plots.py runs/markov-n3 runs/markov-n3-from-ckpt     # training curves, side by side
-    python plots.py results/modexp-decode.json                  # from probe.py or transfer.py
+    python plots.py decode.json --out decode.pdf                # what probe.py or transfer.py saved
 
 A figure is a list of rows of panels. A panel is a dict with a "kind", a "title", an "xlabel", a
 "ylabel", and the data that the function of that kind reads.
@@ -58,7 +58,7 @@ def heatmap(ax: Axes, panel: Panel, styles: Styles) -> None:
     image = ax.imshow(values, cmap="cividis", aspect="auto", **panel.get("range", {}))
     ax.figure.colorbar(image, ax=ax)
     for (i, j), value in np.ndenumerate(values if values.size <= 64 else []):
-        ink = "black" if image.norm(value) > 0.5 else "white"
+        ink = "black" if value > np.mean(image.get_clim()) else "white"
         ax.text(j, i, f"{value:.2f}", ha="center", va="center", color=ink)
     for border in panel.get("borders", []):
         ax.axvline(border, color="white", lw=0.6)
@@ -90,6 +90,20 @@ def draw(rows: list[list[Panel]], path: Path) -> None:
     print(done, str(path).encode("ascii", "backslashreplace").decode())
 
 
+def save(rows: list[list[Panel]], path: Path) -> None:
+    """Draw a figure, and keep its numbers beside it."""
+    draw(rows, path.with_suffix(".png") if path.suffix in ("", ".json") else path)
+    text = json.dumps({"format": 1, "panels": rows}, default=lambda array: array.tolist())
+    path.with_suffix(".json").write_text(text)
+
+
+def line_names(paths: list[Path]) -> list[str]:
+    """What tells these runs apart. Those that differ only in "seed3" and so on share a name."""
+    parent = os.path.commonpath([path.resolve().parent for path in paths])
+    names = [os.path.relpath(path.resolve(), parent).removesuffix(".pt") for path in paths]
+    return [re.sub(r"[-_/\\]?seed\d+", "", name) or "run" for name in names]
+
+
 def read_log(folder: Path) -> list[dict[str, Any]]:
     """The rows of a run's log, less a last one that is only half written."""
     try:
@@ -103,7 +117,7 @@ def read_log(folder: Path) -> list[dict[str, Any]]:
 
 
 def curves(folders: list[Path]) -> list[list[Panel]]:
-    """A panel for every metric. Runs whose names differ only in "seed3" and so on are one line."""
+    """A panel for every metric in the runs' logs."""
     panels: dict[str, Panel] = {}
 
     def add(key: str, name: str, x: Any, y: Any, xlabel: str = "updates") -> None:
@@ -111,9 +125,7 @@ def curves(folders: list[Path]) -> list[list[Panel]]:
         new = dict(kind="lines", xlabel=xlabel, ylabel=ylabel, series=defaultdict(list), levels={})
         panels.setdefault(key, new)["series"][name].append((x, y))
 
-    parent = os.path.commonpath([folder.resolve().parent for folder in folders])
-    for folder in folders:
-        name = re.sub(r"[-_/\\]?seed\d+", "", os.path.relpath(folder.resolve(), parent)) or "run"
+    for name, folder in zip(line_names(folders), folders, strict=True):
         log = read_log(folder)
         steps = [row["step"] for row in log]
         for key, last in log[-1].items():

@@ -161,7 +161,7 @@ class Markov(Task):
 
     def row(self, tokens: Array) -> Array:
         """The table row for parent tokens (K, ...), nearest first: digits in base `vocab`."""
-        return sum(token * self.vocab**k for k, token in enumerate(tokens))
+        return np.sum([token * self.vocab**k for k, token in enumerate(tokens)], axis=0)
 
     def stationary(self, table: Array) -> Array:
         """(B, vocab): how often each symbol occurs in the long run of a table (B, rows, vocab)."""
@@ -358,9 +358,9 @@ class Modexp(Task):
         if name == "paper":  # 2e8 sequences
             model = dict(layers=8, heads=8, width=128, mlp=4)
             return model | dict(steps=390_625, batch_size=512, lr=7.5e-4, schedule="constant")
-        model = dict(layers=4, heads=2, width=96, mlp=2, init_scale=1.7)
+        model = dict(layers=4, heads=2, width=96, mlp=2)
         muon = dict(optimizer="muon", lr=2e-3, weight_decay=0.02, schedule="hold")
-        return model | muon | dict(steps=12_000, batch_size=48, eval_every=500)
+        return model | muon | dict(steps=12_000, batch_size=48, init_scale=1.7, eval_every=500)
 
     def answer(self, block: Any, a: Any, b: Any, x: Any) -> Array:
         """a^x, b^x or b^(a^x) mod P, according to the block. The arguments broadcast."""
@@ -430,7 +430,7 @@ def powers(size: int, modulus: int) -> Array:
 
 
 def columns(lines: Mapping[str, Any]) -> str:
-    return "\n".join(f"{k:9}" + " ".join(f"{v:2}" for v in row) for k, row in lines.items())
+    return "\n".join(f"{k:9}" + " ".join(f"{v:2.4g}" for v in row) for k, row in lines.items())
 
 
 # From fields to the command line, for every script that takes a task -----------------------------
@@ -442,7 +442,8 @@ def option(name: str) -> str:
 
 def convert(f: Field, value: Any) -> Any:
     """The value as the field's type, however it was typed: 1e4, 10_000, Diag."""
-    kind, text, choices = type(f.default), str(value).strip(), f.metadata.get("choices")
+    kind: type = type(f.default)
+    text, choices = str(value).strip(), f.metadata.get("choices", "")
     if kind in (int, float):
         low, high = f.metadata.get("low", -1e9), f.metadata.get("high", 1e9)
         try:
@@ -481,7 +482,7 @@ class Parser(argparse.ArgumentParser):
         super().__init__(None, usage, description, formatter_class=layout, allow_abbrev=False)
 
     def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message} (--help lists the flags, and --task X --help a task's own)")
+        raise UserError(f"{message} (add --help to see the flags)")
 
     def add_choice(self, name: str, choices: Sequence[str], help: str) -> None:
         """A flag that takes one of these words, by default the first."""
@@ -498,6 +499,16 @@ class Parser(argparse.ArgumentParser):
             group.add_argument(
                 option(f.name), default=argparse.SUPPRESS, metavar=metavar, help=text, **bare
             )
+
+    def read_command(self, argv: list[str], commands: Sequence[type[Settings]]) -> Any:
+        """Add the choice of a command, then the chosen class's flags, and build that class."""
+        known = {cls.__name__.lower(): cls for cls in commands}
+        self.add_argument("command", type=str.lower, choices=known, help="each has its own --help")
+        if not argv or argv[0].lower() not in known:
+            self.parse_args(argv[:1])  # prints the help, or refuses
+        cls = known[argv[0].lower()]
+        self.add_settings(f"{argv[0]}: {cls.__doc__}", cls, {})
+        return cls(**typed(cls, self.peek(argv)))
 
     def read_task(self, argv: list[str]) -> Task:
         """Add --task, then the chosen task's own flags, and build the task they describe."""

@@ -29,8 +29,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import plots
+import probe
 import tasks
 import train
+import transfer
 from model import Config, Transformer
 from tasks import Batch, Markov, Modexp, Regression, Task, flag
 
@@ -610,6 +612,7 @@ def test_a_bad_checkpoint_is_refused_by_name(kind):
         ("--out b --save b/log.jsonl", ["part of the run"]),
         ("--out b --save notes.txt", ["notes.txt"]),
         ("--out b --save a", ["folder"]),
+        ("--out b --save a/ckpt.pt", ["a run's own"]),
         ("--out notes.txt/b", ["notes.txt"]),
         ("--save notes.txt/b.pt", ["notes.txt"]),
         ("--out a/snapshots/..  --seed 1", ["seed"]),
@@ -942,6 +945,140 @@ def test_two_processes_end_where_one_does(task):
     assert result.stdout.count("run folder") == 1
     torch.testing.assert_close(weights("two.pt"), weights("one"), rtol=0, atol=2e-4)
     assert [row["sequences"] for row in log("two")] == [0, 16, 32, 48]
+
+
+# transfer.py -------------------------------------------------------------------------------------
+
+
+def test_updates_to_a_goal_and_runs_that_never_get_there():
+    rows = [
+        dict(step=10 * i, loss=loss, chance_loss=3, ideal_loss=1)
+        for i, loss in enumerate([3, 2.1, 1.9, 1.5])
+    ]
+    assert [transfer.updates_to(rows, share) for share in (0.5, 0.75, 0.9)] == [20, 30, math.inf]
+    assert transfer.spread([30, math.inf, 10]) == "30 (30, never, 10)"
+
+
+def test_compare_trains_three_runs_a_seed_once(capsys):
+    flags = f"compare --source n=2,parents=free --target n=3 --seeds 0,1 {TINY}".split()
+    transfer.main(flags)
+    assert "updates to the goal never (never, never)" in capsys.readouterr().out
+    runs = [train.read(path.parent) for path in Path("runs").glob("*/ckpt.pt")]
+    sources = {train.fingerprint(run.model): run for run in runs if run.task.n == 2}
+    tuned = [run for run in runs if run.source]
+    assert (len(runs), len(sources), len(tuned)) == (6, 2, 2)
+    assert all(sources[run.source].recipe.seed == run.recipe.seed for run in tuned)
+    before = files()
+    transfer.main(flags)
+    assert files() == before
+
+
+@pytest.mark.parametrize(
+    ("flags", "advice"),
+    [
+        ("compare", "--source"),
+        ("compare --source 2 --target n=3", "n=3,parents=free"),
+        ("compare --source n=2 --target n=4", "heads"),
+        ("compare --source n=2 --target link=quad", "--link"),
+        ("compare --source n=2 --target n=3 --seed 4", "--seeds"),
+        ("circuits nothing.pt", "nothing.pt"),
+        ("drift .", "snapshots"),
+        ("", "command"),
+        ("contrast", "compare"),
+    ],
+)
+def test_transfer_refuses_before_any_work(flags, advice):
+    assert advice in refusal(transfer.main, flags.split())
+    assert os.listdir() == []
+
+
+def test_a_graft_attends_to_the_true_parents_and_leaves_the_rest():
+    tiny("--parents free --out a")
+    transfer.main("graft a --target n=3,parents=diag --reset unembed --save b.pt".split())
+    model, task = train.load("b.pt")
+    pattern = train.mean_attention(model, task.sample(rng(), 4).x)[0]
+    assert task == Markov(n=3)
+    assert sorted((20 - pattern[:, 20].argmax(-1)).tolist()) == [1, 2]
+    assert pattern[:, 2:41].amax(-1).min() > 0.99
+    changed = {k for k, v in weights("a").items() if not torch.equal(v, model.state_dict()[k])}
+    assert changed == {"unembed", "blocks.0.attn.Q", "blocks.0.attn.K"}
+    block = transfer.position_block(model, 43).sum(0)
+    torch.testing.assert_close(block[20, 17:21], torch.tensor([0.0, 10, 10, 0]))
+    tiny("--n 3 --init b.pt --out c")
+    assert "3 heads" in refusal(transfer.main, "graft a --target n=4 --save d.pt".split())
+
+
+def test_a_frozen_circuit_does_not_drift():
+    tiny("--task regression --freeze blocks.1.* --lr 0.05 --out run")
+    transfer.main(["drift", "run"])
+    transfer.main(["circuits", "run"])
+    cosines, norms = (p["series"] for p in json.loads(Path("drift.json").read_text())["panels"][0])
+    for name, [(steps, values)] in (cosines | norms).items():
+        assert steps == list(range(7))
+        assert (values[-1] == pytest.approx(1, abs=1e-4)) == name.startswith("layer 1")
+    Path("circuits.png").unlink()
+    plots.main(["circuits.json"])
+    assert Path("circuits.png").exists()
+
+
+# probe.py ----------------------------------------------------------------------------------------
+
+
+def test_a_probe_finds_a_planted_feature_and_nothing_else():
+    labels, noise = rng().integers(5, size=500), rng(1).standard_normal((500, 20))
+    planted = noise + 3 * rng(2).standard_normal((5, 20))[labels]
+    assert probe.probe_score(1e4 + planted, labels) > 0.98
+    assert probe.probe_score(noise, labels) < 0.35
+    assert probe.probe_score(noise, noise[:, 0] - noise[:, 3]) > 0.99
+    assert probe.probe_score(noise, 0 * labels) == 1  # one class
+    assert probe.probe_score(noise, np.arange(500)) == 0  # one example of each
+
+
+@pytest.mark.parametrize("config", CONFIGS[::2])
+def test_ablating_a_head_equals_zeroing_its_output_weights(config):
+    model, x = model_and_input(config)
+    ablated = train.predict(model, x, slice(None), probe.without_head(1, 0))
+    assert not torch.allclose(ablated, model(x))
+    model.blocks[1].attn.O.data[0] = 0
+    torch.testing.assert_close(ablated, model(x))
+
+
+@pytest.mark.parametrize("layer", [0, 2])
+def test_patching_the_whole_stream_reproduces_the_donor(layer):
+    model, x = model_and_input(CONFIGS[2])
+    donor = (x + 1) % 3
+    torch.testing.assert_close(probe.patched(model, x, donor, layer, torch.arange(8)), model(donor))
+    late = probe.patched(model, x, donor, layer, torch.arange(5, 8))
+    torch.testing.assert_close(late[:, :5], model(x)[:, :5])
+
+
+def test_shots_against_a_count_by_hand(monkeypatch):
+    y = torch.tensor([[0, 0, 0], [1, 1, 1], [1, 0, 1]])
+    batch = Batch(y, y, torch.arange(3), None, latents={"a": np.array([[7] * 3, [7] * 3, [2] * 3])})
+    guesses = torch.tensor([[1, 1, 0], [0, 1, 1], [1, 0, 0]])
+    monkeypatch.setattr(train, "predict", lambda *_: torch.eye(2)[guesses])
+    [panels] = probe.Shots(where="a=7")(None, Task(), batch)
+    numbers = [{name: list(y) for name, [(_, y)] in panel["series"].items()} for panel in panels]
+    assert numbers == [
+        {"a=7": [0, 0.5, 1], "others": [1, 1, 0]},
+        {"a=7": [2, 1, 0], "others": [0, 0, 1]},
+        {"a=7": [1, 1, 0], "others": [0, 0, 1]},
+    ]
+
+
+@pytest.mark.parametrize("task", EVERY_TASK)
+def test_every_analysis_runs_on_every_task(task, capsys, monkeypatch):
+    tiny(f"{task} --out run")
+    monkeypatch.setattr(plots.Figure, "savefig", lambda self, path, dpi: path.touch())
+    for name in ("shots", "decode", "attention", "ablate", "patch"):
+        probe.main([name, "run", "--size", "20"])
+        assert json.loads(Path(f"{name}.json").read_text())["panels"][0][0]["title"].startswith(
+            "run"
+        )
+    probe.main(["look", "run"])
+    assert re.search(r"\ntruth .*\nmodel ", capsys.readouterr().out)
+    assert "choose from" in refusal(probe.main, "decode run --latents typo".split())
+    assert "choose from" in refusal(probe.main, "shots run --split typo".split())
 
 
 # plots.py ----------------------------------------------------------------------------------------

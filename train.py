@@ -11,6 +11,7 @@
 import argparse
 import atexit
 import contextlib
+import fnmatch
 import hashlib
 import io
 import json
@@ -23,10 +24,9 @@ import tempfile
 import threading
 import time
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import asdict, dataclass, field
 from datetime import timedelta
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -180,15 +180,21 @@ def wrap(model: nn.Module, compile: bool) -> Any:
     return torch.compile(model, mode="reduce-overhead") if compile else model
 
 
+def matching(patterns: str, names: Collection[str]) -> list[str]:
+    """The names of the weights that fit any of some patterns, such as "blocks.1.*,unembed"."""
+    found = []
+    for pattern in patterns.replace(",", " ").split():
+        if not (fitting := fnmatch.filter(names, pattern.strip("'"))):
+            raise UserError(f"{pattern} matches none of the weights: {' '.join(names)}")
+        found += fitting
+    return found
+
+
 def make_optimizers(run: Run) -> list[torch.optim.Optimizer]:
     recipe, weights = run.recipe, dict(run.model.named_parameters())
-    for pattern in recipe.freeze.replace(",", " ").split():
-        if not (names := [name for name in weights if fnmatchcase(name, pattern)]):
-            raise UserError(f"--freeze {pattern} matches none of: {' '.join(weights)}")
-        for name in names:
-            weights[name].requires_grad_(False)
-    trained = [weight for weight in weights.values() if weight.requires_grad]
-    if not trained:
+    for name in matching(recipe.freeze, weights):
+        weights[name].requires_grad_(False)
+    if not (trained := [weight for weight in weights.values() if weight.requires_grad]):
         raise UserError("--freeze leaves nothing to train")
     hidden = set(run.model.blocks.parameters() if recipe.optimizer == "muon" else [])
     optimizers = [
@@ -268,6 +274,8 @@ def stop_requests() -> Iterator[Callable[[], bool]]:
 
 def held_out(task: Task, size: int, split: str = "test") -> Batch:
     """The evaluation set: the same sequences for every run and every step."""
+    if split not in task.splits:
+        raise UserError(f"{task} has no split {split!r}: choose from {', '.join(task.splits)}")
     return task.sample(np.random.default_rng(0), size, split)
 
 
@@ -303,9 +311,9 @@ def parent_attention(model: Transformer, x: Tensor, graph: np.ndarray) -> Tensor
     return torch.einsum("hts,kts->hk", pattern, matrices) / matrices.sum((1, 2))
 
 
-def evaluate(model: Transformer, task: Task, test: Batch) -> dict[str, Any]:
+def evaluate(model: Transformer, task: Task, test: Batch, hook: Hook = no_hook) -> dict[str, Any]:
     """The model's part of a log row."""
-    output = predict(model, test.x, test.at)
+    output = predict(model, test.x, test.at, hook)
     metrics = {"loss": task.loss(output, test.target), **task.metrics(output, test)}
     metrics = {name: value.float() for name, value in metrics.items()}
     row = {name: value.mean(0) @ test.weights for name, value in metrics.items()}
@@ -518,8 +526,12 @@ def fine_tune(source: Run, task: Task, recipe: Recipe, wanted: dict[str, Any]) -
     check_fit(model.config, task)
     if change := difference(asdict(model.config), asdict(model.config) | wanted):
         raise UserError(f"--init fixes the model ({change}): drop that flag")
+    return Run(model, task, recipe, source=fingerprint(model))
+
+
+def fingerprint(model: Transformer) -> str:
     weights = b"".join(weight.numpy().tobytes() for weight in model.state_dict().values())
-    return Run(model, task, recipe, source=hashlib.sha256(weights).hexdigest()[:16])
+    return hashlib.sha256(weights).hexdigest()[:16]
 
 
 def default_folder(task: Task, args: argparse.Namespace) -> Path:
@@ -556,13 +568,14 @@ def reopen(run: Run, out: Path, resume: bool) -> Run:
     return old
 
 
-def check_save(run: Run, path: Path, out: Path) -> None:
+def check_save(run: Run, path: Path) -> None:
     """Refuse a --save that cannot be written, or would destroy something."""
-    ours = any(path.resolve().is_relative_to((out / name).resolve()) for name in RUN_FILES)
-    if ours or path.is_dir() or out.resolve().is_relative_to(path.resolve()):
-        raise UserError(f"--save {path} is a folder or part of the run: name a new file")
-    if path.exists() and (change := difference(read(path).settings(), run.settings())):
-        raise UserError(f"--save {path} holds another model ({change}): name a new file")
+    if path.is_dir():
+        raise UserError(f"--save {path} is a folder: name a file")
+    if path.exists():
+        old = read(path)
+        if change := difference(old.settings(), run.settings()) or (old.log and "a run's own"):
+            raise UserError(f"--save {path} holds another model ({change}): name a new file")
     path.parent.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=path.parent).close()
 
@@ -590,8 +603,8 @@ def set_up(machine: Machine) -> torch.device:
     return one.device
 
 
-@script
-def main(argv: list[str]) -> None:
+def plan(argv: list[str]) -> tuple[Task, argparse.Namespace]:
+    """Read the flags: the task, and all the others."""
     parser = Parser("Train a transformer on an in-context learning task. Defaults are in [].")
     task = parser.read_task(argv)
     parser.add_choice("--preset", ["quick", "paper"], "our tuned recipe, or the paper's")
@@ -603,12 +616,22 @@ def main(argv: list[str]) -> None:
     for settings in (Architecture, Recipe, Machine):
         parser.add_settings(settings.__name__.lower(), settings, preset)
     args = parser.parse_args(argv)
+    args.out = args.out or default_folder(task, args)
+    if args.save:
+        save, out = args.save.resolve(), args.out.resolve()
+        if out.is_relative_to(save) or any(save.is_relative_to(out / name) for name in RUN_FILES):
+            raise UserError(f"--save {args.save} is part of the run folder: name another file")
+    return task, args
 
+
+@script
+def main(argv: list[str]) -> None:
+    task, args = plan(argv)
     machine = Machine(**typed(Machine, args))
-    device, out = set_up(machine), args.out or default_folder(task, args)
+    device, out = set_up(machine), args.out
     run = reopen(new_run(task, args), out, args.resume)
     if args.save:
-        check_save(run, args.save, out)
+        check_save(run, args.save)
     if dist.is_torchelastic_launched():
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
         atexit.register(dist.destroy_process_group)
@@ -624,7 +647,7 @@ def main(argv: list[str]) -> None:
     run.model.to(device)
     train(run, out, machine.compile)
     if args.save and world()[0] == 0:
-        check_save(run, args.save, out)
+        check_save(run, args.save)  # again, as hours may have passed
         save(run, args.save)
         say(f"Saved the model as {args.save}.")
     plots = "nanoicl-plots" if "nanoicl-" in Path(sys.argv[0]).name else "python plots.py"

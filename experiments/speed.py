@@ -54,15 +54,13 @@ class Literal(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         h, T = self.model.embed(x), x.shape[1]
         for block in self.model.blocks:
-            attn, mlp = block.get_submodule("attn"), block.mlp
-            heads = zip(*attn.parameters(), strict=True)
-            mask = attn.get_buffer("mask")[:T, :T]
+            attn, mask = block.attn, block.attn.mask[:T, :T]
             h = h + sum(
-                ((h @ Q) @ (h @ K).mT + mask).softmax(-1) @ (h @ V) @ O for Q, K, V, O in heads
+                ((h @ Q) @ (h @ K).mT + mask).softmax(-1) @ (h @ V) @ O
+                for Q, K, V, O in zip(attn.Q, attn.K, attn.V, attn.O, strict=True)
             )
-            if isinstance(mlp, nn.Module):
-                W1, W2 = mlp.parameters()
-                h = h + (h @ W1).relu() @ W2
+            if block.mlp is not None:
+                h = h + (h @ block.mlp.W1).relu() @ block.mlp.W2
         return h @ self.model.unembed
 
 
@@ -153,9 +151,7 @@ def main(argv: list[str]) -> None:
     rate = 2 * n**3 / min(clock(lambda: square @ square, 5, device) for _ in range(10))
     print(f"torch {torch.__version__} on {device}, {torch.get_num_threads()} threads: ", end="")
     print(f"{rate / 1e9:.0f} GFLOP/s in a large matmul. Medians of {options.turns} turns.\n")
-    print(
-        "| task | preset | code | ms an update (range) | over ours | matmul rate | sampling | peak GB |"
-    )
+    print("| task | preset | code | ms (range) | over ours | matmul rate | sampling | peak GB |")
     print("|---" * 8 + "|")
 
     spawn = multiprocessing.get_context("spawn")
