@@ -12,6 +12,7 @@ import json
 import os
 import re
 import sys
+import textwrap
 from collections import defaultdict
 from pathlib import Path
 from typing import Any, NoReturn
@@ -34,6 +35,7 @@ def lines(ax: Axes, panel: Panel, styles: Styles) -> None:
         x = np.unique(np.concatenate([xs for xs, _ in seeds]))
         y = np.ma.masked_invalid([np.interp(x, xs, ys, np.nan, np.nan) for xs, ys in seeds])
         label = f"{name} ({len(seeds)} seeds)" if len(seeds) > 1 else name
+        label = textwrap.fill(label, 45)
         ax.plot(x, np.ma.median(y, 0), marker="o" * (len(x) < 10), label=label, **styles[name])
         ax.fill_between(x, y.min(0), y.max(0), color=styles[name]["color"], alpha=0.2, lw=0)
     for i, (name, level) in enumerate(panel.get("levels", {}).items()):
@@ -54,7 +56,7 @@ def histogram(ax: Axes, panel: Panel, styles: Styles) -> None:
 
 def heatmap(ax: Axes, panel: Panel, styles: Styles) -> None:
     """A matrix of "values". A small one has them written in."""
-    values = np.array(panel["values"], dtype=float)
+    values = np.asarray(panel["values"])
     image = ax.imshow(values, cmap="cividis", aspect="auto", **panel.get("range", {}))
     ax.figure.colorbar(image, ax=ax)
     for (i, j), value in np.ndenumerate(values if values.size <= 64 else []):

@@ -727,7 +727,7 @@ def test_divergence_keeps_the_last_good_checkpoint(poison, monkeypatch):
 
 
 def test_a_wild_learning_rate_is_noticed():
-    assert "diverged by step 2" in refusal(tiny, "--lr 1e9 --out run")
+    assert "diverged by step 1" in refusal(tiny, "--lr 1e9 --out run")
     assert train.read("run").step == 0
 
 

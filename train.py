@@ -365,7 +365,8 @@ def recorder(run: Run, optimizers: list[torch.optim.Optimizer], out: Path) -> It
         if not (evaluating or overdue or stopping or step % snapshot_every == 0):
             return
         metrics = evaluate(run.model, run.task, test) if evaluating else {}
-        if not (math.isfinite(metrics.get("loss", 0)) and is_finite(run.model)):
+        outputs = predict(run.model, test.x[:64], test.at)  # finite weights can still overflow
+        if not (math.isfinite(metrics.get("loss", outputs.sum())) and is_finite(run.model)):
             raise UserError(f"diverged by step {step}: lower --lr. {out} has the last good save")
         if evaluating:
             clock = dict(step=step, sequences=step * recipe.batch_size, seconds=run.seconds)
