@@ -168,6 +168,7 @@ class Shots(Analysis):
             wrong = among & ~right
             accuracy[name] = np.ma.array(right, mask=~among).mean(0).filled(np.nan)
             errors[name] = wrong.sum(0)
+            wrong[:, : block_starts(batch)[-1]] = False
             last_errors[name] = (wrong & (wrong.cumsum(1) == wrong.sum(1, keepdims=True))).sum(0)
         if (ideal := task.ideal(batch)) is not None:
             accuracy["ideal"] = hits(ideal, wanted).mean(0)
@@ -175,7 +176,7 @@ class Shots(Analysis):
             [
                 by_shot(self.split, f"share of answers equal to {self.against}", batch, accuracy),
                 by_shot(self.split, f"errors in {self.size} sequences", batch, errors),
-                by_shot(self.split, "sequences whose last error is here", batch, last_errors),
+                by_shot(self.split, "last errors within the last block", batch, last_errors),
             ]
         ]
 
@@ -288,7 +289,9 @@ class Look(Analysis):
 
 @script
 def main(argv: list[str]) -> None:
-    parser = Parser("Look inside trained models. Prints the numbers, and draws them.")
+    parser = Parser(
+        "Look inside models: print the numbers and draw them.", "COMMAND MODEL... [flags]"
+    )
     analysis = parser.read_command(argv, Analysis.__subclasses__())
     parser.add_argument("models", nargs="+", type=user_path, help="checkpoints or run folders")
     parser.add_argument("--out", type=user_path, help="the figure [named after the command]")

@@ -478,9 +478,9 @@ def typed(cls: type[Settings], args: argparse.Namespace) -> dict[str, Any]:
 class Parser(argparse.ArgumentParser):
     """argparse, with one-line errors, no guessing at abbreviations, and flags made from fields."""
 
-    def __init__(self, description: str):
+    def __init__(self, description: str, usage: str = "[flags]"):
         layout = functools.partial(argparse.HelpFormatter, max_help_position=30, width=110)
-        usage = "%(prog)s [flags]"
+        usage = f"%(prog)s {usage}"
         super().__init__(None, usage, description, formatter_class=layout, allow_abbrev=False)
 
     def error(self, message: str) -> NoReturn:
@@ -492,7 +492,7 @@ class Parser(argparse.ArgumentParser):
         self.add_argument(name, default=choices[0], type=str.lower, choices=choices, help=text)
 
     def add_settings(self, title: str, cls: type[Settings], defaults: Mapping[str, Any]) -> None:
-        group = self.add_argument_group(title)
+        group = self.add_argument_group(title.rstrip("."))
         for f in cls.flags():
             default = defaults.get(f.name, f.default)
             text = f"{f.metadata.get('help', '')} [{default}]".replace("%", "%%")

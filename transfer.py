@@ -231,7 +231,9 @@ class Graft(Settings):
 
 @script
 def main(argv: list[str]) -> None:
-    parser = Parser("Does pretraining speed up a harder task, and which circuit carries over?")
+    parser = Parser(
+        "What carries over from an easy task to a hard one?", "COMMAND [MODEL...] [flags]"
+    )
     command = parser.read_command(argv, [Compare, Circuits, Drift, Graft])
     if isinstance(command, Compare):
         parser.add_argument("--out", type=user_path, default="runs", help="for the runs [runs]")
