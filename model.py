@@ -50,6 +50,7 @@ class Config:
     width: int = 0  # of a standard model; a onehot model's follows from its input
     mlp: int = 0  # hidden neurons, as a multiple of the width; 0 is attention-only
     init_scale: float = 1.0  # multiplies the random initial matrices
+    nearby: float = 0.0  # how strongly a standard model's first heads start out looking nearby
 
     @property
     def standard(self) -> bool:
@@ -79,6 +80,13 @@ class Transformer(nn.Module):
         with torch.no_grad():
             for weight in (*self.blocks.parameters(), self.unembed):
                 weight.mul_(config.init_scale)
+            if config.standard and config.nearby:
+                # The fastest sinusoids agree only between neighbours. Keep the inputs off those
+                # coordinates, and let the first layer's queries and keys compare them.
+                fast = config.width // 4
+                self.embed.table[:, :fast] = 0
+                for weight in (self.blocks[0].attn.Q, self.blocks[0].attn.K):
+                    weight[:, :fast] += config.nearby * torch.eye(fast, config.d_head)
 
     def forward(self, x: Tensor, at: Positions = EVERYWHERE, hook: Hook = no_hook) -> Tensor:
         """Tokens (B, T) or vectors (B, T, d_in) to outputs (B, T, d_out).
@@ -100,9 +108,7 @@ class Embedding(nn.Module):
         super().__init__()
         self.d_in = config.d_in
         if config.standard:
-            # Inputs start clear of the fastest sinusoids, which tell neighbouring positions apart.
-            clear = torch.arange(config.width) >= config.width // 4
-            self.table = nn.Parameter(torch.randn(config.d_in, config.width) * clear)
+            self.table = nn.Parameter(torch.randn(config.d_in, config.width))
             position = sinusoid(config.positions, config.width)
         else:  # fixed: the first d_in coordinates hold the input, the others its position
             identity = torch.eye(config.d_model)

@@ -358,11 +358,11 @@ class Modexp(Task):
 
     def preset(self, name: str) -> dict[str, Any]:
         if name == "paper":  # 2e8 sequences
-            model = dict(layers=8, heads=8, width=128, mlp=4)
+            model: dict[str, Any] = dict(layers=8, heads=8, width=128, mlp=4)
             return model | dict(steps=390_625, batch_size=512, lr=7.5e-4, schedule="constant")
-        model = dict(layers=4, heads=2, width=96, mlp=2)
+        model = dict(layers=4, heads=2, width=96, mlp=2, init_scale=1.7, nearby=2.0)
         muon = dict(optimizer="muon", lr=2e-3, weight_decay=0.02, schedule="hold")
-        return model | muon | dict(steps=12_000, batch_size=48, init_scale=1.7, eval_every=500)
+        return model | muon | dict(steps=12_000, batch_size=48, eval_every=500)
 
     def answer(self, block: Any, a: Any, b: Any, x: Any) -> Array:
         """a^x, b^x or b^(a^x) mod P, according to the block. The arguments broadcast."""

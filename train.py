@@ -53,6 +53,7 @@ class Architecture(Settings):
     width: int = flag(64, "residual width of a standard model", 2, 4096)
     mlp: int = flag(4, "MLP width over residual width; 0 for none", 0, 64)
     init_scale: float = flag(1.0, "multiplies the random initial matrices", 1e-6, 100)
+    nearby: float = flag(0.0, "starts a standard model's first heads looking nearby", 0, 100)
 
     def config(self, task: Task) -> Config:
         if self.arch == "standard" and self.width % self.heads:
@@ -513,8 +514,8 @@ def new_run(task: Task, args: argparse.Namespace) -> Run:
     if args.init:
         return fine_tune(read(args.init), task, recipe, wanted)
     architecture = Architecture(**sizes | wanted)
-    if architecture.arch == "onehot" and "width" in wanted:
-        raise UserError("a onehot model's width follows from its task: add --arch standard")
+    if architecture.arch == "onehot" and wanted.keys() & {"width", "nearby"}:
+        raise UserError("a onehot model has no --width or --nearby: add --arch standard")
     torch.manual_seed(recipe.seed)
     return Run(Transformer(architecture.config(task)), task, recipe)
 
