@@ -1,6 +1,6 @@
 """What one model computes: accuracy by shot, linear probes, attention, ablation and patching.
 
-    python probe.py decode pretrained/modexp-10-10-4.pt
+    python probe.py decode runs/modexp-10-10-4 --latents inner,b
 
 Every analysis works on any task, through its splits and latents. A latent called "block" cuts the
 sequence into blocks. Shots, Decode and Attention are Secs. 3.1 and 3.2 and Appendices C and D of

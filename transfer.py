@@ -1,7 +1,7 @@
 """What carries over from one run to the next: speed-ups, circuits, drift and grafts.
 
     python transfer.py compare --task markov --source n=2 --target n=3
-    python transfer.py circuits pretrained/markov-2.pt
+    python transfer.py circuits ckpt.pt
 
 These are the experiments of Secs. 3 and 4 of Transfer, for any task. train.py does the training.
 """
