@@ -92,9 +92,20 @@ def draw(rows: list[list[Panel]], path: Path) -> None:
     print(done, str(path).encode("ascii", "backslashreplace").decode())
 
 
+def figure_path(text: str) -> Path:
+    """Check an --out before any work: a known format, with no stranger's .json beside it."""
+    path = Path(os.path.expanduser(text))
+    path = path if path.suffix else Path(f"{path}.png")
+    if path.suffix.lower() not in (".png", ".pdf", ".svg"):
+        raise argparse.ArgumentTypeError(f"{path} must end in .png, .pdf or .svg")
+    if path.with_suffix(".json").exists():
+        read_panels(path.with_suffix(".json"))
+    return path
+
+
 def save(rows: list[list[Panel]], path: Path) -> None:
     """Draw a figure, and keep its numbers beside it."""
-    draw(rows, path.with_suffix(".png") if path.suffix in ("", ".json") else path)
+    draw(rows, path)
     text = json.dumps({"format": 1, "panels": rows}, default=lambda array: array.tolist())
     path.with_suffix(".json").write_text(text)
 
@@ -150,7 +161,7 @@ def read_panels(path: Path) -> list[list[Panel]]:
     try:
         return json.loads(path.read_text("utf-8-sig"))["panels"]
     except (ValueError, KeyError, TypeError):
-        raise ValueError(f"{path} is not a result saved by probe.py or transfer.py") from None
+        raise argparse.ArgumentTypeError(f"{path} is not from probe.py or transfer.py") from None
 
 
 class Parser(argparse.ArgumentParser):
@@ -161,18 +172,17 @@ class Parser(argparse.ArgumentParser):
 def main(argv: list[str] | None = None) -> None:
     parser = Parser(description="Draw training curves, or saved results.", allow_abbrev=False)
     parser.add_argument("paths", nargs="+", metavar="RUN", help="run folders, or .json results")
-    parser.add_argument("--out", help="a .png, .pdf or .svg [beside one input, else curves.png]")
+    parser.add_argument("--out", type=figure_path, help="[beside one input, else curves.png]")
     args = parser.parse_args(argv)
     paths = [Path(os.path.expanduser(path)) for path in args.paths]
     results = [path for path in paths if path.suffix == ".json"]
     folders = [path for path in paths if path not in results]
     beside = paths[0].with_suffix(".png") if results else paths[0] / "curves.png"
-    out = Path(os.path.expanduser(args.out or (beside if len(paths) == 1 else "curves.png")))
     try:
         rows = curves(folders) if folders else []
         rows += [row for path in results for row in read_panels(path)]
-        draw(rows, out if out.suffix else out.with_suffix(".png"))
-    except (ValueError, OSError) as error:
+        draw(rows, args.out or (beside if len(paths) == 1 else Path("curves.png")))
+    except (ValueError, OSError, argparse.ArgumentTypeError) as error:
         parser.error(str(error))
 
 

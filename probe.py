@@ -294,7 +294,7 @@ def main(argv: list[str]) -> None:
     )
     analysis = parser.read_command(argv, Analysis.__subclasses__())
     parser.add_argument("models", nargs="+", type=user_path, help="checkpoints or run folders")
-    parser.add_argument("--out", type=user_path, help="the figure [named after the command]")
+    parser.add_argument("--out", type=plots.figure_path, default=argv[0], help="[COMMAND.png]")
     args = parser.parse_args(argv)
     loaded, rows = [train.load(path) for path in args.models], []
     for name, (model, task) in zip(plots.line_names(args.models), loaded, strict=True):
@@ -302,7 +302,7 @@ def main(argv: list[str]) -> None:
         for row in analysis(model, task, train.held_out(task, analysis.size, analysis.split)):
             rows.append([panel | {"title": f"{name}\n{panel['title']}"} for panel in row])
     if any(rows):
-        plots.save(rows, args.out or user_path(args.command))
+        plots.save(rows, args.out)
 
 
 if __name__ == "__main__":

@@ -325,7 +325,7 @@ class Modexp(Task):
         p = self.p
         if any(p % k == 0 for k in range(2, p)):
             raise UserError(f"--p {p} is not prime: try 23, 37 or 59")
-        if not (match := re.fullmatch(r"(\d+)\W+\1\W+0*([1-9]\d*)", self.curriculum)):
+        if not (match := re.fullmatch(r"(\d+)\D+\1\D+0*([1-9]\d*)", self.curriculum)):
             raise UserError(f"--curriculum {self.curriculum}: use m-m-n with n > 0, as in 10-10-4")
         self.m, self.n = m, n = int(match[1]), int(match[2])
         self.curriculum = f"{m}-{m}-{n}"

@@ -386,6 +386,14 @@ def test_circuits_explain_what_the_hooks_see(config):
     assert ((1, "mlp") in seen) == bool(config.mlp)
 
 
+def test_nearby_starts_the_first_heads_local_everywhere():
+    x = train.held_out(Modexp(), 32).x
+    window = torch.ones(48, 48).tril().triu(-3)
+    for nearby, low, high in [(0.0, 0, 0.3), (2.0, 0.4, 1)]:
+        first = train.mean_attention(fresh_run(Modexp(), nearby=nearby).model, x)[0]
+        assert all(low < share < high for share in (first * window).sum(-1)[:, 24:].flatten())
+
+
 # train.py: learning ------------------------------------------------------------------------------
 
 
@@ -417,10 +425,11 @@ def test_regression_learns_the_copying_head():
 
 
 @pytest.mark.slow
-def test_modexp_composes_zero_shot():
-    flags = "--p 11 --curriculum 3-3-2 --width 48 --layers 3 --steps 1500 --out a"
+def test_modexp_learns_both_subtasks_in_context():
+    flags = "--p 11 --curriculum 3-3-2 --width 48 --layers 3 --steps 700 --out a"
     train.main(["--task", "modexp", *flags.split()])
-    assert log("a")[-1]["zero_shot"] > 0.6  # chance is below 0.3
+    a_block, b_block = np.reshape(log("a")[-1]["accuracy_by_shot"][:6], (2, 3))
+    assert min(a_block[2], b_block[2]) > 0.7 > max(a_block[0], b_block[0])
 
 
 @pytest.fixture
@@ -535,7 +544,8 @@ def test_the_held_out_pairs_come_from_the_checkpoint(monkeypatch):
     tiny(f"{SMALL_MODEXP} --out run")
     pairs = Modexp(11).test_pairs
     monkeypatch.setattr(Modexp, "hold_out", lambda self: [(2, 2)])
-    assert train.load("run")[1].test_pairs == pairs != Modexp(11).test_pairs
+    tiny(f"{SMALL_MODEXP} --init run --out tuned")
+    assert train.load("run")[1].test_pairs == train.load("tuned")[1].test_pairs == pairs != [(2, 2)]
 
 
 def test_a_checkpoint_from_a_gpu_opens_on_the_cpu(monkeypatch):
@@ -580,6 +590,7 @@ DAMAGE = {
     "extra key": (edited(lambda data: data["model"].update(extra=torch.ones(1))), "damaged"),
     "nan": (edited(lambda data: data["model"]["unembed"].fill_(math.nan)), "not finite"),
     "other task": (edited(lambda data: data["config"]["task"].update(name="echo")), "tasks.py"),
+    "huge": (edited(lambda data: data["config"]["model"].update(layers=10**9)), "128"),
     "bad task": (edited(lambda data: data["config"]["task"].update(n=30)), "--n"),
 }
 
@@ -983,6 +994,7 @@ def test_compare_trains_three_runs_a_seed_once(capsys):
         ("compare --source n=2 --target n=3 --seed 4", "--seeds"),
         ("circuits nothing.pt", "nothing.pt"),
         ("drift .", "snapshots"),
+        ("drift . --out a.pt", ".png"),
         ("", "command"),
         ("contrast", "compare"),
     ],
@@ -1079,6 +1091,7 @@ def test_every_analysis_runs_on_every_task(task, capsys, monkeypatch):
     assert re.search(r"\ntruth .*\nmodel ", capsys.readouterr().out)
     assert "choose from" in refusal(probe.main, "decode run --latents typo".split())
     assert "choose from" in refusal(probe.main, "shots run --split typo".split())
+    assert "config.json" in refusal(probe.main, "shots run --out run/config.png".split())
 
 
 # plots.py ----------------------------------------------------------------------------------------
@@ -1111,3 +1124,22 @@ def test_plots_refuse_what_is_no_log(text):
     if text is not None:
         Path("run/log.jsonl").write_text(text)
     assert "run" in refusal(plots.main, ["run"])
+
+
+# experiments/ ------------------------------------------------------------------------------------
+
+
+@posix
+@pytest.mark.parametrize("config", CONFIGS[:2])
+def test_the_literal_baseline_is_the_same_model(config):
+    from experiments import speed
+
+    model, x = model_and_input(config)
+    torch.testing.assert_close(speed.Literal(model)(x), model(x))
+
+
+@posix
+@pytest.mark.slow
+def test_the_benchmark_prints_a_row_for_each_contender():
+    result = shell("experiments/speed.py", "--only regression --turns 1")
+    assert re.findall(r"regression \| quick \| (\w+)", result.stdout) == ["ours", "literal"]

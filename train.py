@@ -25,7 +25,7 @@ import threading
 import time
 import zipfile
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -473,6 +473,8 @@ def read(path: str | Path) -> Run:
             raise UserError(f"its task, {name}, is not defined here: add the class to tasks.py")
         task, config = TASKS[name](**settings), Config(**data["config"]["model"])
         check_fit(config, task)
+        sizes = {f.name: getattr(config, f.name) for f in Architecture.flags()}
+        Architecture(**sizes).config(task)  # the limits hold for files as for flags
         model = Transformer(config)
         model.load_state_dict(data["model"])  # strict: no weight is missing, extra or misshapen
         if not is_finite(model):
@@ -528,6 +530,8 @@ def fine_tune(source: Run, task: Task, recipe: Recipe, wanted: dict[str, Any]) -
     check_fit(model.config, task)
     if change := difference(asdict(model.config), asdict(model.config) | wanted):
         raise UserError(f"--init fixes the model ({change}): drop that flag")
+    flags = {f.name: getattr(task, f.name) for f in task.flags()}
+    task = replace(source.task, **flags)  # keeps what is not a flag: the held-out split
     return Run(model, task, recipe, source=fingerprint(model))
 
 

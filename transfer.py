@@ -248,13 +248,13 @@ def main(argv: list[str]) -> None:
         train.say(f"Saved {args.save}, for train.py --init or any analysis.")
     else:
         parser.add_argument("models", nargs="+", type=user_path, help="checkpoints or run folders")
-        parser.add_argument("--out", type=user_path, help="the figure [named after the command]")
+        parser.add_argument("--out", type=plots.figure_path, default=argv[0], help="[COMMAND.png]")
         args, rows = parser.parse_args(argv), []
         for name, path in zip(plots.line_names(args.models), args.models, strict=True):
             train.say(f"== {name}")
             with torch.no_grad():
                 rows.append([p | {"title": f"{name}\n{p['title']}"} for p in command(path)])
-        plots.save(rows, args.out or user_path(args.command))
+        plots.save(rows, args.out)
 
 
 if __name__ == "__main__":
