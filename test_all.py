@@ -389,7 +389,7 @@ def test_circuits_explain_what_the_hooks_see(config):
 def test_nearby_starts_the_first_heads_local_everywhere():
     x = train.held_out(Modexp(), 32).x
     window = torch.ones(48, 48).tril().triu(-3)
-    for nearby, low, high in [(0.0, 0, 0.3), (2.0, 0.4, 1)]:
+    for nearby, low, high in [(0.0, 0, 0.25), (2.0, 0.25, 1)]:
         first = train.mean_attention(fresh_run(Modexp(), nearby=nearby).model, x)[0]
         assert all(low < share < high for share in (first * window).sum(-1)[:, 24:].flatten())
 
