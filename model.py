@@ -148,7 +148,7 @@ class Attention(nn.Module):
         self.Q, self.K, self.V, self.O = (matrix(*s) for s in [(H, D, E)] * 3 + [(H, E, D)])
         self.norm = norm(config)
         self.scale = 1 / math.sqrt(E) if config.standard else 1.0
-        self.layer = layer
+        self.layer, self.config = layer, config
         future = torch.full((config.positions, config.positions), -math.inf).triu(1)
         self.register_buffer("mask", future, persistent=False)
 
@@ -165,8 +165,8 @@ class Attention(nn.Module):
     def forward(self, h: Tensor, at: Positions, hook: Hook) -> Tensor:
         x = self.norm(h)
         mask = self.mask[: x.shape[1], : x.shape[1]][at]
-        if hook is no_hook and self.Q.shape[1] == self.Q.shape[2]:
-            return self.through_circuits(x, at, mask)
+        if hook is no_hook and not self.config.standard:  # two shortcuts, to the same result
+            return (self.through_circuits if self.layer else self.on_embeddings)(x, at, mask)
         q, k, v = per_head(x[:, at], self.Q), per_head(x, self.K), per_head(x, self.V)
         if hook is no_hook:  # nobody is looking, so torch may fuse the two lines below
             z = F.scaled_dot_product_attention(q, k, v, mask, scale=self.scale)
@@ -181,6 +181,17 @@ class Attention(nn.Module):
         q = (x[:, at] @ self.W_QK.transpose(0, 1).flatten(1)).view(B, -1, D)  # (B, T H, D)
         scores = torch.baddbmm(mask.repeat_interleave(H, 0), q, x.mT)  # mask + q @ x.mT
         return (scores.softmax(-1) @ x).view(B, -1, H * D) @ self.W_OV.flatten(0, 1)
+
+    def on_embeddings(self, x: Tensor, at: Positions, mask: Tensor) -> Tensor:
+        """Less still for x = [input, one-hot position]: a one-hot only picks a row or a column."""
+        B, H, d = len(x), self.config.heads, self.config.d_in
+        D, inputs = d + x.shape[1], x[..., :d].contiguous()  # unused positions play no part
+        W = self.W_QK[:, :D, :D].transpose(0, 1).flatten(1)  # (D, H D)
+        q = (inputs @ W[:d] + W[d:])[:, at].view(B, -1, D)  # (B, T H, D)
+        scores = torch.baddbmm(mask.repeat_interleave(H, 0) + q[..., d:], q[..., :d], inputs.mT)
+        pattern = scores.softmax(-1)  # (B, T H, S): also the positions that were gathered
+        gathered = torch.cat([pattern @ inputs, pattern], -1).view(B, -1, H * D)
+        return gathered @ self.W_OV[:, :D].flatten(0, 1)
 
 
 class MLP(nn.Module):
