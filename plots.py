@@ -126,7 +126,14 @@ def read_log(folder: Path) -> list[dict[str, Any]]:
             return rows
     except (OSError, ValueError, TypeError):
         pass
-    raise ValueError(f"{folder} has no readable log.jsonl: name a run folder that train.py made")
+    raise OSError(f"{folder} has no readable log.jsonl: name a run folder that train.py made")
+
+
+def logs_by_name(folders: list[Path]) -> dict[str, list]:
+    logs = defaultdict(list)
+    for name, folder in zip(line_names(folders), folders, strict=True):
+        logs[name].append(read_log(folder))
+    return logs
 
 
 def curves(folders: list[Path]) -> list[list[Panel]]:

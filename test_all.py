@@ -971,10 +971,24 @@ def test_updates_to_a_goal_and_runs_that_never_get_there():
     assert transfer.spread([30, math.inf, 10]) == "30 (30, never, 10)"
 
 
+def test_report_groups_seeds_against_a_count_by_hand(capsys):
+    for seed, losses in enumerate([(3, 1.9, 1.5), (3, 2.5, 2.2), (3, 2.1, 1.2)]):
+        rows = [
+            dict(step=10 * i, loss=loss, chance_loss=3, ideal_loss=1)
+            for i, loss in enumerate(losses)
+        ]
+        Path(f"a-seed{seed}").mkdir()
+        Path(f"a-seed{seed}/log.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    transfer.main("report a-seed0 a-seed1 a-seed2".split())
+    text = " ".join(capsys.readouterr().out.split())
+    assert "== a updates to the goal 20 (10, never, 20)" in text
+    assert "gap to the ideal loss 0.500 (0.500, 1.200, 0.200)" in text
+
+
 def test_compare_trains_three_runs_a_seed_once(capsys):
     flags = f"compare --source n=2,parents=free --target n=3 --seeds 0,1 {TINY}".split()
     transfer.main(flags)
-    assert "updates to the goal never (never, never)" in capsys.readouterr().out
+    assert re.search(r"updates to the goal +never \(never, never\)", capsys.readouterr().out)
     runs = [train.read(path.parent) for path in Path("runs").glob("*/ckpt.pt")]
     sources = {train.fingerprint(run.model): run for run in runs if run.task.n == 2}
     tuned = [run for run in runs if run.source]
@@ -995,6 +1009,7 @@ def test_compare_trains_three_runs_a_seed_once(capsys):
         ("compare --source n=2 --target n=3 --seed 4", "--seeds"),
         ("circuits nothing.pt", "nothing.pt"),
         ("drift .", "snapshots"),
+        ("report .", "log.jsonl"),
         ("drift . --out a.pt", ".png"),
         ("", "command"),
         ("contrast", "compare"),

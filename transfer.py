@@ -53,13 +53,38 @@ def spread(values: list[float], style: str = ".0f") -> str:
 
 
 @dataclass
-class Compare(Settings):
+class Report(Settings):
+    """Updates to a goal, and the final metrics, of any runs. Seeds of one run share a line."""
+
+    share: float = flag(0.5, "the goal, as a share of the way from chance to the ideal loss", 0, 1)
+
+    def show(self, logs: dict[str, list]) -> None:
+        print(f"Median (each seed). The goal is {self.share:.0%} of the way to the ideal loss.")
+        for name, seeds in logs.items():
+            train.say(f"== {name}")
+            print(f"  {'updates to the goal':22}", spread(self.reached(seeds)))
+            finals = defaultdict(list)
+            for *_, last in seeds:
+                finals["gap to the ideal loss"].append(last["loss"] - last.get("ideal_loss", 0))
+                for key, value in last.items():
+                    if isinstance(value, float) and key not in plots.NOT_METRICS:
+                        finals[key].append(value)
+                for k, heads in enumerate(zip(*last.get("parent_attention", []), strict=True)):
+                    finals[f"top head on parent {k + 1}"].append(max(heads))
+            for key, values in finals.items():
+                print(f"  {key:22}", spread(values, ".3f"))
+
+    def reached(self, logs: list) -> list[float]:
+        return [updates_to(log, self.share) for log in logs]
+
+
+@dataclass
+class Compare(Report):
     """Train the source, the target, and the target from the source. Other flags go to train.py."""
 
     source: str = flag("", "the easy task's settings, as in n=2,parents=free")
     target: str = flag("", "the hard task's settings, as in n=3")
     seeds: str = flag("0,1,2", "each of the three runs is repeated with these seeds")
-    share: float = flag(0.5, "the goal, as a share of the way from chance to the ideal loss", 0, 1)
 
     def __call__(self, out: Path, flags: list[str]) -> None:
         if not (self.source and self.target and (seeds := re.findall(r"[^\s,]+", self.seeds))):
@@ -89,23 +114,15 @@ class Compare(Settings):
                 run = [f"--seed={seed}", f"--out={folders[-1]}", "--resume", *init]
                 train.main([*flags, *words, *run])
                 logs[arm].append(plots.read_log(folders[-1]))
-        self.report(logs)
+        self.show(logs)
+        scratch, tuned = self.reached(logs["scratch"]), self.reached(logs["fine-tuned"])
+        total = [log[-1]["step"] + n for log, n in zip(logs["source"], tuned, strict=True)]
+        print(f"== fine-tuned against scratch\n  {'with pretraining':22}", spread(total))
+        slow, fast = statistics.median(scratch), statistics.median(tuned)
+        measurable = 0 < fast < math.inf and slow < math.inf
+        print(f"  {'speed-up without':22}", f"{slow / fast:.2f}x" if measurable else "not finite")
         targets = [folder for i, folder in enumerate(folders) if i % 3]
         plots.save(plots.curves(targets), out / f"{hard}-from-{easy}.png")
-
-    def report(self, logs: dict[str, list]) -> None:
-        reached = {arm: [updates_to(log, self.share) for log in logs[arm]] for arm in logs}
-        costs = [log[-1]["step"] for log in logs["source"]]
-        total = [cost + n for cost, n in zip(costs, reached["fine-tuned"], strict=True)]
-        print(f"\nMedian (each seed). The goal is {self.share:.0%} of the way to the ideal loss.")
-        for arm in logs:
-            gaps = [log[-1]["loss"] - log[-1].get("ideal_loss", 0) for log in logs[arm]]
-            print(f"{arm:10}  updates to the goal {spread(reached[arm])}")
-            print(f"{'':10}  final gap to the ideal {spread(gaps, '.3f')}")
-        print(f"{'':10}  updates to the goal, with pretraining {spread(total)}")
-        slow, fast = (statistics.median(reached[arm]) for arm in ("scratch", "fine-tuned"))
-        measurable = 0 < fast < math.inf and slow < math.inf
-        print(f"speed-up    {slow / fast:.2f}x" if measurable else "speed-up    no finite ratio")
 
 
 # Circuits ----------------------------------------------------------------------------------------
@@ -234,11 +251,14 @@ def main(argv: list[str]) -> None:
     parser = Parser(
         "What carries over from an easy task to a hard one?", "COMMAND [MODEL...] [flags]"
     )
-    command = parser.read_command(argv, [Compare, Circuits, Drift, Graft])
+    command = parser.read_command(argv, [Compare, Report, Circuits, Drift, Graft])
     if isinstance(command, Compare):
         parser.add_argument("--out", type=user_path, default="runs", help="for the runs [runs]")
         args, flags = parser.parse_known_args(argv)
         command(args.out, flags)
+    elif isinstance(command, Report):
+        parser.add_argument("runs", nargs="+", type=user_path, help="run folders")
+        command.show(plots.logs_by_name(parser.parse_args(argv).runs))
     elif isinstance(command, Graft):
         parser.add_argument("model", type=user_path, help="a checkpoint or a run folder")
         parser.add_argument("--save", type=user_path, required=True, help="the new checkpoint")
