@@ -168,11 +168,8 @@ class Attention(nn.Module):
         if hook is no_hook and not self.config.standard:  # two shortcuts, to the same result
             return (self.through_circuits if self.layer else self.on_embeddings)(x, at, mask)
         q, k, v = per_head(x[:, at], self.Q), per_head(x, self.K), per_head(x, self.V)
-        if hook is no_hook:  # nobody is looking, so torch may fuse the two lines below
-            z = F.scaled_dot_product_attention(q, k, v, mask, scale=self.scale)
-        else:
-            pattern = hook(self.layer, "pattern", (q @ k.mT * self.scale + mask).softmax(-1))
-            z = hook(self.layer, "z", pattern @ v)
+        pattern = hook(self.layer, "pattern", (q @ k.mT * self.scale + mask).softmax(-1))
+        z = hook(self.layer, "z", pattern @ v)
         return z.transpose(1, 2).flatten(2) @ self.O.flatten(0, 1)  # (B, T, H E) @ (H E, D)
 
     def through_circuits(self, x: Tensor, at: Positions, mask: Tensor) -> Tensor:

@@ -148,7 +148,7 @@ def main(argv: list[str]) -> None:
     device, machine = train.set_up(options), (options.device, options.threads, options.compile)
     n = 1024 if device.type == "cpu" else 8192
     square = torch.randn(n, n, device=device)
-    rate = 2 * n**3 / min(clock(lambda: square @ square, 5, device) for _ in range(10))
+    rate = 2 * n**3 / min(clock(lambda: square @ square, 5, device) for _ in range(40))
     print(f"torch {torch.__version__} on {device}, {torch.get_num_threads()} threads: ", end="")
     print(f"{rate / 1e9:.0f} GFLOP/s in a large matmul. Medians of {options.turns} turns.\n")
     print("| task | preset | code | ms (range) | over ours | matmul rate | sampling | peak GB |")
