@@ -6,12 +6,14 @@ pytest test_all.py -m "slow or not slow"      # and the slow ones
 
 import argparse
 import errno
+import glob
 import itertools
 import json
 import math
 import os
 import random
 import re
+import shlex
 import shutil
 import signal
 import socket
@@ -1142,7 +1144,52 @@ def test_plots_refuse_what_is_no_log(text):
     assert "run" in refusal(plots.main, ["run"])
 
 
-# experiments/ ------------------------------------------------------------------------------------
+# experiments/ and the README ---------------------------------------------------------------------
+
+
+@pytest.fixture
+def run_cheaply(monkeypatch):
+    """A function that runs the words of one `python ...` command, on a tiny budget."""
+    check = tasks.Settings.__post_init__
+
+    def shrink(self):
+        check(self)
+        for name, most in dict(steps=2, batch_size=8, eval_size=16, size=60).items():
+            if hasattr(self, name):
+                setattr(self, name, min(getattr(self, name), most))
+
+    def run(script, *words):
+        words = [path for word in words for path in sorted(glob.glob(word)) or [word]]
+        sys.modules[script.removesuffix(".py")].main(words)
+
+    monkeypatch.setattr(tasks.Settings, "__post_init__", shrink)
+    monkeypatch.setattr(plots, "draw", lambda rows, path: path.touch())
+    shutil.copytree(ROOT / "pretrained", "pretrained")
+    return run
+
+
+@pytest.mark.slow
+def test_the_readmes_commands(run_cheaply):
+    commands = re.findall(r"python (\w+\.py [^#`\n]*)", (ROOT / "README.md").read_text())
+    for line in commands:
+        run_cheaply(*shlex.split(line))
+    assert train.read("runs/markov-n3-from-ckpt").source == train.fingerprint(
+        train.load("ckpt.pt")[0]
+    )
+    assert Path("curves.png").exists()
+
+
+@posix
+@pytest.mark.slow
+@pytest.mark.parametrize("study", ["transfer", "curricula"])
+def test_a_study_runs_to_its_figures(study, run_cheaply):
+    """bash unrolls the loops, and hands each command back to us."""
+    text = 'python() { echo "$@"; }\n' + (ROOT / "experiments" / f"{study}.sh").read_text()
+    for line in subprocess.check_output(["bash", "-c", text], text=True).splitlines():
+        run_cheaply(*line.split())
+    shown = set(re.findall(r"figures/([\w-]+\.png)", (ROOT / "docs" / f"{study}.md").read_text()))
+    assert shown
+    assert shown <= {path.name for path in Path("runs").glob("*.png")}
 
 
 @posix
