@@ -122,7 +122,7 @@ def read_log(folder: Path) -> list[dict[str, Any]]:
     try:
         *whole, last = (folder / "log.jsonl").read_text("utf-8-sig").strip().split("\n")
         rows = [json.loads(line) for line in whole + [last] * last.endswith("}")]
-        if rows and all({"step", "loss"} <= set(row) for row in rows):
+        if rows and all({"step", "loss"} <= set(row) == set(rows[0]) for row in rows):
             return rows
     except (OSError, ValueError, TypeError):
         pass
@@ -166,9 +166,12 @@ def curves(folders: list[Path]) -> list[list[Panel]]:
 
 def read_panels(path: Path) -> list[list[Panel]]:
     try:
-        return json.loads(path.read_text("utf-8-sig"))["panels"]
+        rows = json.loads(path.read_text("utf-8-sig"))["panels"]
+        if any(rows) and all(panel["kind"] in KINDS for row in rows for panel in row):
+            return rows
     except (ValueError, KeyError, TypeError):
-        raise argparse.ArgumentTypeError(f"{path} is not from probe.py or transfer.py") from None
+        pass
+    raise argparse.ArgumentTypeError(f"{path} is not from probe.py or transfer.py")
 
 
 class Parser(argparse.ArgumentParser):

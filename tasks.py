@@ -173,8 +173,10 @@ class Markov(Task):
         # These chains are nearly deterministic, which defeats solvers and matrix powers. The
         # Grassmann-Taksar-Heyman elimination removes one state at a time and never subtracts.
         for k in range(self.rows - 1, 0, -1):
+            gone = slice(k + 1, None)  # add the detours through the states removed so far
+            chain[k, :k] += np.einsum("gb,gsb->sb", chain[k, gone], chain[gone, :k])
+            chain[:k, k] += np.einsum("sgb,gb->sb", chain[:k, gone], chain[gone, k])
             chain[:k, k] /= chain[k, :k].sum(0)
-            chain[:k, :k] += chain[:k, k, None] * chain[k, :k]
         mass = np.ones((self.rows, len(table)))
         for k in range(1, self.rows):
             mass[k] = (mass[:k] * chain[:k, k]).sum(0)
@@ -184,7 +186,7 @@ class Markov(Task):
     def sample(self, rng: Generator, batch_size: int, split: str = "train") -> Batch:
         K, L, each = self.n - 1, self.context, np.arange(batch_size)
         table = rng.dirichlet([self.alpha] * self.vocab, (batch_size, self.rows))
-        parts = np.array_split(table, 1 + batch_size * self.rows**2 // 2**18)  # to bound memory
+        parts = np.array_split(table, 1 + batch_size * self.rows**2 // 2**21)  # to bound memory
         mu = np.concatenate([self.stationary(part) for part in parts])
         x = np.empty((L + K, batch_size), dtype=np.int64)
         for t, parents in enumerate(self.graph().T[:L]):
@@ -466,7 +468,9 @@ def convert(f: Field, value: Any) -> Any:
 
 
 def user_path(text: str | Path) -> Path:
-    """Not every shell expands a ~."""
+    """Not every shell expands a ~, and an unset $VARIABLE must not mean the current folder."""
+    if not text:
+        raise UserError("a path is empty: name a file or a folder")
     return Path(os.path.expanduser(text))
 
 

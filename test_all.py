@@ -802,6 +802,7 @@ def test_kills_at_random_moments(flags):
         ("--width 32", "--arch standard"),
         ("--steps -1", "--steps"),
         ("--steps", "--steps"),
+        ("--out=", "--out"),
         ("--lr nan", "--lr"),
         ("--lr inf", "--lr"),
         ("--batch-size 0", "--batch-size"),
@@ -1009,6 +1010,7 @@ def test_compare_trains_three_runs_a_seed_once(capsys):
         ("compare --source n=2 --target n=4", "heads"),
         ("compare --source n=2 --target link=quad", "--link"),
         ("compare --source n=2 --target n=3 --seed 4", "--seeds"),
+        ("compare --source n=2 --target n=3 --seeds 0,x", "whole number"),
         ("circuits nothing.pt", "nothing.pt"),
         ("drift .", "snapshots"),
         ("report .", "log.jsonl"),
@@ -1136,7 +1138,16 @@ def test_plots_need_no_display_no_torch_and_no_finished_log():
     assert Path("curves.png").stat().st_size > 10_000
 
 
-@pytest.mark.parametrize("text", [None, "", "hello\nworld\n", "{}\n", '{"step": 1}\n[1]\n{}\n'])
+@pytest.mark.parametrize("panels", [[], [[{"kind": "pie"}]], 3])
+def test_plots_refuse_what_is_no_saved_figure(panels):
+    Path("a.json").write_text(json.dumps({"panels": panels}))
+    assert "a.json is not from" in refusal(plots.main, ["a.json"])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [None, "", "hello\nworld\n", "{}\n", '{"step":0,"loss":1}\n{"step":1,"loss":1,"kl":1}\n'],
+)
 def test_plots_refuse_what_is_no_log(text):
     Path("run").mkdir()
     if text is not None:

@@ -89,6 +89,7 @@ class Compare(Report):
     def __call__(self, out: Path, flags: list[str]) -> None:
         if not (self.source and self.target and (seeds := re.findall(r"[^\s,]+", self.seeds))):
             raise UserError("compare needs two settings and a seed: --source n=2 --target n=3")
+        seeds = [train.Recipe(seed=seed).seed for seed in seeds]  # checked before any training
         for word in flags:
             if word.split("=")[0] in ("--seed", "--init", "--save"):
                 raise UserError(f"compare sets {word} itself: drop it, or use --seeds")
