@@ -43,7 +43,7 @@ def lines(ax: Axes, panel: Panel, styles: Styles) -> None:
         ax.axhline(level, color=str(0.2 * (i % 4)), ls=dash, lw=1, label=name)
     for border in panel.get("borders", []):
         ax.axvline(border, color="0.7", lw=1, zorder=0)
-    ax.legend(fontsize="small")
+    ax.legend(fontsize="small", framealpha=0.5)
 
 
 def histogram(ax: Axes, panel: Panel, styles: Styles) -> None:
@@ -80,9 +80,12 @@ def draw(rows: list[list[Panel]], path: Path) -> None:
     }
     width = max(map(len, rows))
     figure = Figure(figsize=(4.4 * width, 3.5 * len(rows)), layout="constrained")
+    scales: dict[str, Axes] = {}  # curves of one quantity share a scale, so that they compare
     for i, row in enumerate(rows):
         for j, panel in enumerate(row):
             ax = figure.add_subplot(len(rows), width, i * width + j + 1)
+            if panel["kind"] == "lines" and scales.setdefault(panel["ylabel"], ax) is not ax:
+                ax.sharey(scales[panel["ylabel"]])
             ax.locator_params(axis="x", nbins=6)
             KINDS[panel["kind"]](ax, panel, styles)
             ax.set(**{key: panel.get(key, "") for key in ("title", "xlabel", "ylabel")})
