@@ -80,7 +80,7 @@ def probe_score(features: Array, labels: Array, guess: bool = False) -> float:
     features = StandardScaler().fit(features[:cut]).transform(features)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
-        warnings.filterwarnings("ignore", "The number of unique classes")
+        warnings.filterwarnings("ignore", "The number of unique classes|Unknown solver options")
         return probe.fit(features[:cut], labels[:cut]).score(features[cut:], labels[cut:])
 
 
