@@ -177,7 +177,7 @@ def slice_size(model: Transformer, x: Tensor) -> int:
 def wrap(model: nn.Module, compile: bool) -> Any:
     """What the loop calls. Checkpoints hold the bare model, so no wrapper ends up in one."""
     if dist.is_initialized():  # under torchrun: average the gradients of all processes
-        model = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
+        model = nn.parallel.DistributedDataParallel(model)
     return torch.compile(model, mode="reduce-overhead") if compile else model
 
 
