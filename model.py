@@ -106,7 +106,6 @@ class Embedding(nn.Module):
 
     def __init__(self, config: Config):
         super().__init__()
-        self.d_in = config.d_in
         if config.standard:
             self.table = nn.Parameter(torch.randn(config.d_in, config.width))
             position = sinusoid(config.positions, config.width)

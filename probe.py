@@ -237,14 +237,12 @@ class Ablate(Analysis):
         rows = [
             [train.evaluate(model, task, batch, without_head(i, j)) for j in heads] for i in layers
         ]
-        return [
-            [
-                by_layer(f"{key} ({value:.2f} intact)", "silenced head", np.array(grid))
-                for key, value in intact.items()
-                if isinstance(value, float)
-                for grid in [[[row[key] for row in layer] for layer in rows]]
-            ]
-        ]
+        panels = []
+        for key, value in intact.items():
+            if isinstance(value, float):
+                grid = np.array([[row[key] for row in layer] for layer in rows])
+                panels.append(by_layer(f"{key} ({value:.2f} intact)", "silenced head", grid))
+        return [panels]
 
 
 @dataclass
@@ -257,8 +255,9 @@ class Patch(Analysis):
 
     def __call__(self, model: Transformer, task: Task, batch: Batch) -> list[list[Panel]]:
         clean = train.held_out(task, self.size)
-        donor = batch.x.roll(1, 0) if torch.equal(batch.x, clean.x) else batch.x
-        wanted = np.roll(latent(batch, self.against), donor is not batch.x, 0)
+        donor, wanted = batch.x, latent(batch, self.against)
+        if torch.equal(donor, clean.x):  # no sequence should be its own donor
+            donor, wanted = donor.roll(1, 0), np.roll(wanted, 1, 0)
         blocks, layers = block_positions(clean), range(model.config.layers)
         follows = np.zeros((len(layers), len(blocks), len(clean.at)))
         for layer, (block, where) in itertools.product(layers, enumerate(blocks)):

@@ -107,14 +107,15 @@ class Compare(Report):
             "scratch": (hard, target),
             "fine-tuned": (f"{hard}-from-{easy}", target),
         }
-        logs, folders = defaultdict(list), []
+        logs, targets = defaultdict(list), []
         for seed in seeds:
-            for arm, (name, words) in arms.items():
-                folders.append(out / f"{name}-seed{seed}")
-                init = [f"--init={folders[-3]}"] if arm == "fine-tuned" else []
-                run = [f"--seed={seed}", f"--out={folders[-1]}", "--resume", *init]
+            folders = {arm: out / f"{name}-seed{seed}" for arm, (name, _) in arms.items()}
+            targets += [folders["scratch"], folders["fine-tuned"]]
+            for arm, (_, words) in arms.items():
+                init = [f"--init={folders['source']}"] if arm == "fine-tuned" else []
+                run = [f"--seed={seed}", f"--out={folders[arm]}", "--resume", *init]
                 train.main([*flags, *words, *run])
-                logs[arm].append(plots.read_log(folders[-1]))
+                logs[arm].append(plots.read_log(folders[arm]))
         self.show(logs)
         scratch, tuned = self.reached(logs["scratch"]), self.reached(logs["fine-tuned"])
         total = [log[-1]["step"] + n for log, n in zip(logs["source"], tuned, strict=True)]
@@ -122,7 +123,6 @@ class Compare(Report):
         slow, fast = statistics.median(scratch), statistics.median(tuned)
         measurable = 0 < fast < math.inf and slow < math.inf
         print(f"  {'speed-up without':22}", f"{slow / fast:.2f}x" if measurable else "not finite")
-        targets = [folder for i, folder in enumerate(folders) if i % 3]
         plots.save(plots.curves(targets), out / f"{hard}-from-{easy}.png")
 
 
