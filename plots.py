@@ -2,18 +2,21 @@
 
     python plots.py runs/markov-n3 runs/markov-n3-from-ckpt     # training curves, side by side
     python plots.py decode.json --out decode.pdf                # what probe.py or transfer.py saved
+    python plots.py compare.json --only loss,kl --out slide.pdf # some of its panels
 
 A figure is a list of rows of panels. A panel is a dict with a "kind", a "title", an "xlabel", a
 "ylabel", and the data that the function of that kind reads.
 """
 
 import argparse
+import fnmatch
 import json
 import os
 import re
 import sys
 import textwrap
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -23,6 +26,7 @@ from matplotlib.figure import Figure  # not pyplot, which would look for a displ
 from matplotlib.ticker import MaxNLocator
 
 Panel = dict[str, Any]
+Log = list[dict[str, Any]]  # a row for each evaluation
 Styles = dict[str, dict[str, Any]]  # by name, so that a series looks the same in every panel
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
@@ -43,6 +47,8 @@ def lines(ax: Axes, panel: Panel, styles: Styles) -> None:
         ax.axhline(level, color=str(0.2 * (i % 4)), ls=dash, lw=1, label=name)
     for border in panel.get("borders", []):
         ax.axvline(border, color="0.7", lw=1, zorder=0)
+    if "range" in panel:
+        ax.set_ylim(**panel["range"])
     ax.legend(fontsize="small", framealpha=0.5)
 
 
@@ -84,8 +90,9 @@ def draw(rows: list[list[Panel]], path: Path) -> None:
     for i, row in enumerate(rows):
         for j, panel in enumerate(row):
             ax = figure.add_subplot(len(rows), width, i * width + j + 1)
-            if panel["kind"] == "lines" and scales.setdefault(panel["ylabel"], ax) is not ax:
-                ax.sharey(scales[panel["ylabel"]])
+            scale = f"{panel['ylabel']} {panel.get('levels')} {panel.get('range')}"
+            if panel["kind"] == "lines" and scales.setdefault(scale, ax) is not ax:
+                ax.sharey(scales[scale])
             ax.locator_params(axis="x", nbins=6)
             KINDS[panel["kind"]](ax, panel, styles)
             ax.set(**{key: panel.get(key, "") for key in ("title", "xlabel", "ylabel")})
@@ -113,6 +120,14 @@ def save(rows: list[list[Panel]], path: Path) -> None:
     path.with_suffix(".json").write_text(text)
 
 
+def grid(panels: list[Panel], columns: int = 3) -> list[list[Panel]]:
+    return [panels[i : i + columns] for i in range(0, len(panels), columns)]
+
+
+def titled(name: str, panels: list[Panel]) -> list[Panel]:
+    return [panel | {"title": f"{name}\n{panel.get('title', '')}".strip()} for panel in panels]
+
+
 def line_names(paths: list[Path]) -> list[str]:
     """What tells these runs apart. Those that differ only in "seed3" and so on share a name."""
     parent = os.path.commonpath([path.resolve().parent for path in paths])
@@ -120,7 +135,15 @@ def line_names(paths: list[Path]) -> list[str]:
     return [re.sub(r"[-_/\\]?seed\d+", "", name) or "run" for name in names]
 
 
-def read_log(folder: Path) -> list[dict[str, Any]]:
+def by_name(paths: list[Path], read: Callable[[Path], Any]) -> dict[str, list]:
+    """Read each path, and put the seeds of one run together."""
+    groups = defaultdict(list)
+    for name, path in zip(line_names(paths), paths, strict=True):
+        groups[name].append(read(path))
+    return groups
+
+
+def read_log(folder: Path) -> Log:
     """The rows of a run's log, less a last one that is only half written."""
     try:
         *whole, last = (folder / "log.jsonl").read_text("utf-8-sig").strip().split("\n")
@@ -132,39 +155,39 @@ def read_log(folder: Path) -> list[dict[str, Any]]:
     raise OSError(f"{folder} has no readable log.jsonl: name a run folder that train.py made")
 
 
-def logs_by_name(folders: list[Path]) -> dict[str, list]:
-    logs = defaultdict(list)
-    for name, folder in zip(line_names(folders), folders, strict=True):
-        logs[name].append(read_log(folder))
-    return logs
+def metrics(log: Log) -> dict[str, np.ndarray]:
+    """A log's columns of single numbers. Of the heads, the best on each parent stands for all."""
+    columns = {key: np.array([row[key] for row in log]) for key in log[0] if key not in NOT_METRICS}
+    if "parent_attention" in columns:
+        best = columns["parent_attention"].max(1).T
+        columns |= {f"top head on parent {k + 1}": share for k, share in enumerate(best)}
+    return {key.replace("_", " "): column for key, column in columns.items() if column.ndim == 1}
 
 
-def curves(folders: list[Path]) -> list[list[Panel]]:
-    """A panel for every metric in the runs' logs."""
-    panels: dict[str, Panel] = {}
+def curves(runs: dict[str, list[Log]]) -> list[Panel]:
+    """A panel for every metric in the logs, with a line for each run and its seeds."""
+    panels: dict[tuple[str, str], Panel] = {}
 
-    def add(key: str, name: str, x: Any, y: Any, xlabel: str = "updates") -> None:
-        ylabel = key.removesuffix("_by_shot").replace("_", " ")
+    def panel(ylabel: str, xlabel: str = "updates") -> Panel:
         new = dict(kind="lines", xlabel=xlabel, ylabel=ylabel, series=defaultdict(list), levels={})
-        panels.setdefault(key, new)["series"][name].append((x, y))
+        return panels.setdefault((ylabel, xlabel), new)
 
-    for name, folder in zip(line_names(folders), folders, strict=True):
-        log = read_log(folder)
-        steps = [row["step"] for row in log]
-        for key, last in log[-1].items():
-            values = np.array([row[key] for row in log])
-            if key.endswith("_by_shot"):
-                add(key, name, range(len(last)), last, "shot, at the last evaluation")
-            elif key == "parent_attention":
-                for k, best_head in enumerate(values.max(1).T):
-                    add(f"top head's attention on parent {k + 1}", name, steps, best_head)
-            elif key not in NOT_METRICS:
-                add(key, name, steps, values)
-        for bound in ("chance", "ideal"):
-            if (level := log[-1].get(f"{bound}_loss")) is not None:
-                panels["loss"]["levels"][f"{bound} {level:.3f}"] = level
-    ordered = list(panels.values())
-    return [ordered[i : i + 3] for i in range(0, len(ordered), 3)]
+    for name, seeds in runs.items():
+        for log in seeds:
+            for key, values in metrics(log).items():
+                panel(key)["series"][name].append(([row["step"] for row in log], values))
+            for key, last in log[-1].items():
+                if key.endswith("_by_shot"):
+                    shots = panel(key.removesuffix("_by_shot"), "shot, at the last evaluation")
+                    shots["series"][name].append((list(range(len(last))), last))
+                elif key in ("chance_loss", "ideal_loss"):
+                    panel("loss")["levels"][f"{key.removesuffix('_loss')} {last:.3f}"] = last
+    for each in panels.values():  # a fine-tune's wild first evaluation must not set the scale
+        ys = [y for seeds in each["series"].values() for _, y in seeds]
+        top = 1.25 * max(min(y[0] for y in ys), *(max(y[1:], default=0) for y in ys))
+        if max(y[0] for y in ys) > top > 0:
+            each["range"] = dict(bottom=0, top=top)
+    return list(panels.values())
 
 
 def read_panels(path: Path) -> list[list[Panel]]:
@@ -177,6 +200,35 @@ def read_panels(path: Path) -> list[list[Panel]]:
     raise argparse.ArgumentTypeError(f"{path} is not from probe.py or transfer.py")
 
 
+def pick(panels: list[Panel], patterns: str) -> list[Panel]:
+    """The panels whose y label or title fits any of some patterns, such as "loss,*QK*"."""
+    picked = []
+    for pattern in re.split(r"\s*,\s*", patterns.strip("' ")):
+        found = [p for p in panels if fnmatch.filter([p["ylabel"], p.get("title", "")], pattern)]
+        if not found:
+            labels = ", ".join(dict.fromkeys(panel["ylabel"] for panel in panels))
+            raise ValueError(f"--only {pattern} fits no panel's title, and none of: {labels}")
+        picked += found
+    return picked
+
+
+def overlay(panels: list[Panel], line: str) -> list[Panel]:
+    """Take one line from each model's panel, and draw the models together."""
+    merged: dict[tuple[str, str], Panel] = {}
+    for panel in panels:
+        if line in panel.get("series", {}):
+            model, _, title = panel.get("title", "").partition("\n")
+            new = panel | dict(title=f"{title}: {line}", series=defaultdict(list))
+            shared = merged.setdefault((title, panel["ylabel"]), new)
+            shared["series"][model] += panel["series"][line]
+            if shared.get("borders") != panel.get("borders"):
+                shared["borders"] = []
+    if not merged:
+        lines = ", ".join(dict.fromkeys(name for p in panels for name in p.get("series", [])))
+        raise ValueError(f"--line {line} is none of: {lines}")
+    return list(merged.values())
+
+
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         sys.exit(f"error: {message}")
@@ -186,14 +238,21 @@ def main(argv: list[str] | None = None) -> None:
     parser = Parser(description="Draw training curves, or saved results.", allow_abbrev=False)
     parser.add_argument("paths", nargs="+", metavar="RUN", help="run folders, or .json results")
     parser.add_argument("--out", type=figure_path, help="[beside one input, else curves.png]")
+    parser.add_argument("--only", help="y labels or titles of panels to keep, as in 'loss,*QK*'")
+    parser.add_argument("--line", help="draw this line of every model together, as in 'layer 2'")
+    parser.add_argument("--columns", type=int, choices=range(1, 9), help="panels in a row")
     args = parser.parse_args(argv)
     paths = [Path(os.path.expanduser(path)) for path in args.paths]
     results = [path for path in paths if path.suffix == ".json"]
     folders = [path for path in paths if path not in results]
     beside = paths[0].with_suffix(".png") if results else paths[0] / "curves.png"
     try:
-        rows = curves(folders) if folders else []
+        rows = grid(curves(by_name(folders, read_log))) if folders else []
         rows += [row for path in results for row in read_panels(path)]
+        if args.only or args.line or args.columns:
+            panels = [panel for row in rows for panel in row]
+            panels = pick(panels, args.only) if args.only else panels
+            rows = grid(overlay(panels, args.line) if args.line else panels, args.columns or 3)
         draw(rows, args.out or (beside if len(paths) == 1 else Path("curves.png")))
     except (ValueError, OSError, argparse.ArgumentTypeError) as error:
         parser.error(str(error))

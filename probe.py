@@ -299,7 +299,7 @@ def main(argv: list[str]) -> None:
     for name, (model, task) in zip(plots.line_names(args.models), loaded, strict=True):
         train.say(f"== {name}")
         for row in analysis(model, task, train.held_out(task, analysis.size, analysis.split)):
-            rows.append([panel | {"title": f"{name}\n{panel['title']}"} for panel in row])
+            rows.append(plots.titled(name, row))
     if any(rows):
         plots.save(rows, args.out)
 

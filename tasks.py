@@ -120,6 +120,7 @@ class Markov(Task):
 
     n: int = flag(2, "order: each token depends on n - 1 parents", 2, 9)
     parents: str = flag("diag", "the previous tokens, or a random graph", choices="diag free")
+    keep: float = flag(0.0, "share of a free graph's positions that keep diag's parents", 0, 1)
     vocab: int = flag(3, "number of symbols", 2, 64)
     alpha: float = flag(0.1, "Dirichlet concentration of the table's rows", 1e-3, 1e3)
     context: int = flag(41, "tokens before the query, the paper's L", 2, 2000)
@@ -151,12 +152,12 @@ class Markov(Task):
     def graph(self) -> Array:
         K, L = self.n - 1, self.context
         parents = np.arange(L + K) - np.arange(1, K + 1)[:, None]  # diag: t - 1, t - 2, ...
-        if self.parents == "free" and (self.n, self.context) == (2, 41):
-            parents[0, 1:L] = np.array(EQ_D1) - 1
-        elif self.parents == "free":
+        if self.parents == "free":
             rng = np.random.default_rng(0)
-            for t in range(K, L):
-                parents[:, t] = np.sort(rng.choice(t, K, replace=False))[::-1]
+            drawn = [np.sort(rng.choice(t, K, replace=False))[::-1] for t in range(K, L)]
+            free = np.array([EQ_D1]) - 1 if (self.n, L) == (2, 41) else np.array(drawn).T
+            kept = rng.permutation(L - K) < self.keep * (L - K)
+            parents[:, K:L] = np.where(kept, parents[:, K:L], free)
         parents[:, :K] = -1  # the roots
         parents[:, L:][parents[:, L:] < L] = -1  # the query is read with itself, not the context
         return parents

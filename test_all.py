@@ -204,6 +204,16 @@ def test_parent_graphs():
     assert Markov(n=2).shape == Markov(n=3).shape == Markov(n=4).shape
 
 
+@pytest.mark.parametrize("n", [2, 3])
+def test_keep_moves_a_free_graph_to_the_diagonal(n):
+    diag, free = Markov(n=n).graph(), Markov(n=n, parents="free").graph()
+    half, whole = (Markov(n=n, parents="free", keep=keep).graph() for keep in (0.5, 1))
+    on_diag = (half == diag).all(0)
+    assert (whole == diag).all()
+    assert (half == free)[:, ~on_diag].all()
+    assert 20 <= on_diag[n - 1 : 41].sum() <= 20 + (free == diag).all(0)[n - 1 : 41].sum()
+
+
 # tasks.py: regression and modular exponentials ---------------------------------------------------
 
 
@@ -988,6 +998,35 @@ def test_report_groups_seeds_against_a_count_by_hand(capsys):
     assert "gap to the ideal loss 0.500 (0.500, 1.200, 0.200)" in text
 
 
+def test_similarity_against_a_count_by_hand():
+    # Of 1-0, 2-1, 3-2 and 4-3, the 3-gram lacks only the first: its position 1 is a root.
+    assert transfer.similarity(Markov(n=2, context=5), Markov(n=3, context=5)) == 3 / 4
+    assert transfer.similarity(Markov(n=3, context=5), Markov(n=2, context=5)) == 3 / 4
+    # Eq. D.1 gives positions 2, 3, 4, 8, 9, 20, 22 and 26 the one before as a parent.
+    assert transfer.similarity(Markov(parents="free"), Markov()) == 8 / 40
+    assert transfer.similarity(Regression(), Regression(link="cube")) == 1
+
+
+def test_speed_ups_against_a_count_by_hand(monkeypatch, capsys):
+    reached = {None: [40, 60, 999], "n=2": [10, 20, 30], "parents=free": [999, 30, 999]}
+
+    def logs(arm, folder, seeds, source=None):
+        row = dict(chance_loss=3, ideal_loss=1)
+        return [
+            [row | dict(step=step, loss=1 if step >= goal else 3) for step in range(0, 101, 10)]
+            for goal in reached[source and source.text]
+        ]
+
+    monkeypatch.setattr(transfer.Arm, "train", logs)
+    transfer.main("compare --source n=2 --source parents=free --target n=3 --steps 100".split())
+    text = " ".join(capsys.readouterr().out.split())
+    assert "speed-up 3.00x updates, with the source's 120 (110, 120, 130)" in text
+    assert "never gets there updates, with the source's never (never, 130, never)" in text
+    panel = json.loads(Path("compare.json").read_text())["panels"][-1][-1]
+    assert panel["series"]["fine-tuned"] == [[[0.25, 0.975], y] for y in ([0, 6], [2, 3], [0, 2])]
+    assert transfer.speed_up(math.inf, 25, budget=100) == "over 4.00x"
+
+
 def test_compare_trains_three_runs_a_seed_once(capsys):
     flags = f"compare --source n=2,parents=free --target n=3 --seeds 0,1 {TINY}".split()
     transfer.main(flags)
@@ -1011,6 +1050,8 @@ def test_compare_trains_three_runs_a_seed_once(capsys):
         ("compare --source n=2 --target link=quad", "--link"),
         ("compare --source n=2 --target n=3 --seed 4", "--seeds"),
         ("compare --source n=2 --target n=3 --seeds 0,x", "whole number"),
+        ("compare --source n=2 --target n=3,init=a", "--init"),
+        ("compare --source n=2 --source n=4 --target n=3", "heads"),
         ("circuits nothing.pt", "nothing.pt"),
         ("drift .", "snapshots"),
         ("report .", "log.jsonl"),
@@ -1044,10 +1085,12 @@ def test_a_frozen_circuit_does_not_drift():
     tiny("--task regression --freeze blocks.1.* --lr 0.05 --out run")
     transfer.main(["drift", "run"])
     transfer.main(["circuits", "run"])
-    cosines, norms = (p["series"] for p in json.loads(Path("drift.json").read_text())["panels"][0])
-    for name, [(steps, values)] in (cosines | norms).items():
+    panels = [panel for row in plots.read_panels(Path("drift.json")) for panel in row]
+    assert len(panels) == 2 * 4  # QK, OV and FFN turn, and the FFN grows
+    for panel in panels:
+        [(steps, values)] = panel["series"]["run"]
         assert steps == list(range(7))
-        assert (values[-1] == pytest.approx(1, abs=1e-4)) == name.startswith("layer 1")
+        assert (values[-1] == pytest.approx(1, abs=1e-4)) == panel["ylabel"].startswith("layer 1")
     Path("circuits.png").unlink()
     plots.main(["circuits.json"])
     assert Path("circuits.png").exists()
@@ -1121,10 +1164,39 @@ def test_curves_group_seeds_and_show_the_ideal():
     runs = ["a-seed0", "a-seed1", "b"]
     for seed, name in enumerate(runs):
         tiny(f"--seed {seed} --out runs/{name}")
-    loss = plots.curves([Path("runs", name) for name in runs])[0][0]
+    loss = plots.curves(plots.by_name([Path("runs", name) for name in runs], plots.read_log))[0]
     assert {name: len(seeds) for name, seeds in loss["series"].items()} == {"a": 2, "b": 1}
     assert list(loss["series"]["b"][0][1]) == [row["loss"] for row in log("runs/b")]
     assert log("runs/b")[0]["ideal_loss"] in loss["levels"].values()
+
+
+def test_a_wild_first_evaluation_does_not_set_the_scale():
+    def run(*losses):
+        return [[dict(step=step, loss=loss) for step, loss in enumerate(losses)]]
+
+    assert "range" not in plots.curves({"a": run(90, 2, 1)})[0]
+    assert 4 < plots.curves({"a": run(90, 2, 1), "b": run(4, 3, 3)})[0]["range"]["top"] < 6
+
+
+def test_picking_panels_and_overlaying_models(monkeypatch):
+    def panel(title, ylabel, y):
+        series = {"layer 0": [[[0], [y]]], "layer 1": [[[0], [-y]]]}
+        return dict(kind="lines", title=title, xlabel="shot", ylabel=ylabel, series=series)
+
+    rows = [
+        [panel(f"{m}\ninner", "score", y), panel(f"{m}\nb", "errors", 9)]
+        for y, m in enumerate("aab")
+    ]
+    Path("a.json").write_text(json.dumps({"panels": rows}))
+    drawn = []
+    monkeypatch.setattr(plots, "draw", lambda rows, path: drawn.append(rows))
+    plots.main(["a.json", "--only", "b*inner, errors", "--columns", "2"])
+    plots.main(["a.json", "--only", "score", "--line", "layer 1"])
+    assert drawn[0] == [[rows[2][0], rows[0][1]], [rows[1][1], rows[2][1]]]
+    [[merged]] = drawn[1]
+    assert merged["series"] == {"a": [[[0], [0]], [[0], [-1]]], "b": [[[0], [-2]]]}
+    assert "score, errors" in refusal(plots.main, "a.json --only typo".split())
+    assert "layer 0, layer 1" in refusal(plots.main, "a.json --line typo".split())
 
 
 def test_plots_need_no_display_no_torch_and_no_finished_log():

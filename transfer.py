@@ -10,11 +10,11 @@ import json
 import math
 import re
 import statistics
-from collections import defaultdict
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -22,7 +22,7 @@ from torch import Tensor
 import plots
 import train
 from model import Transformer
-from plots import Panel
+from plots import Log, Panel
 from tasks import Parser, Settings, Task, UserError, flag, option, script, user_path
 
 # Speed-ups ---------------------------------------------------------------------------------------
@@ -37,7 +37,7 @@ def assignments(text: str) -> dict[str, str]:
     return {name.strip("-").replace("-", "_").lower(): value for name, value in pairs}
 
 
-def updates_to(log: list[dict[str, Any]], share: float) -> float:
+def updates_to(log: Log, share: float) -> float:
     """The first evaluation that is this share of the way from chance to the ideal loss."""
     chance, ideal = log[0]["chance_loss"], log[0].get("ideal_loss", 0)
     goal = chance - share * (chance - ideal)
@@ -52,78 +52,120 @@ def spread(values: list[float], style: str = ".0f") -> str:
     return f"{median} ({', '.join(each)})"
 
 
+def show(name: str, lines: dict[str, str]) -> None:
+    train.say("\n".join([f"== {name}", *(f"  {key:34} {text}" for key, text in lines.items())]))
+
+
+def finals(seeds: list[Log]) -> dict[str, str]:
+    """Every metric's last value, over the seeds."""
+    columns = [plots.metrics(log) for log in seeds]
+    return {key: spread([c[key][-1] for c in columns if key in c], ".3f") for key in columns[0]}
+
+
+def speed_up(slow: float, fast: float, budget: int) -> str:
+    if fast == 0 or fast == math.inf:
+        return "not measured: " + ("it never gets there" if fast else "it starts at the goal")
+    return f"{slow / fast:.2f}x" if slow < math.inf else f"over {budget / fast:.2f}x"
+
+
+def similarity(source: Task, target: Task) -> float:
+    """The share of the smaller parent graph's edges that the other graph has too."""
+    ours, theirs = (
+        {(t, parent) for (_, t), parent in np.ndenumerate(graph_of(task)) if parent >= 0}
+        for task in (source, target)
+    )
+    return len(ours & theirs) / max(1, min(len(ours), len(theirs)))
+
+
 @dataclass
 class Report(Settings):
-    """Updates to a goal, and the final metrics, of any runs. Seeds of one run share a line."""
+    """Updates to a goal, final metrics and curves of any runs. Seeds of one run share a line."""
 
     share: float = flag(0.5, "the goal, as a share of the way from chance to the ideal loss", 0, 1)
 
-    def show(self, logs: dict[str, list]) -> None:
-        print(f"Median (each seed). The goal is {self.share:.0%} of the way to the ideal loss.")
-        for name, seeds in logs.items():
-            train.say(f"== {name}")
-            print(f"  {'updates to the goal':22}", spread(self.reached(seeds)))
-            finals = defaultdict(list)
-            for *_, last in seeds:
-                finals["gap to the ideal loss"].append(last["loss"] - last.get("ideal_loss", 0))
-                for key, value in last.items():
-                    if isinstance(value, float) and key not in plots.NOT_METRICS:
-                        finals[key].append(value)
-                for k, heads in enumerate(zip(*last.get("parent_attention", []), strict=True)):
-                    finals[f"top head on parent {k + 1}"].append(max(heads))
-            for key, values in finals.items():
-                print(f"  {key:22}", spread(values, ".3f"))
+    def summarise(self, runs: dict[str, list[Log]]) -> None:
+        print(f"== median (each seed); the goal is {self.share:.0%} of the way to the ideal loss")
+        for name, seeds in runs.items():
+            gaps = [log[-1]["loss"] - log[-1].get("ideal_loss", 0) for log in seeds]
+            lines = {"updates to the goal": spread(self.reached(seeds))}
+            show(name, lines | {"gap to the ideal loss": spread(gaps, ".3f")} | finals(seeds))
 
-    def reached(self, logs: list) -> list[float]:
-        return [updates_to(log, self.share) for log in logs]
+    def reached(self, seeds: list[Log]) -> list[float]:
+        return [updates_to(log, self.share) for log in seeds]
 
 
 @dataclass
 class Compare(Report):
-    """Train the source, the target, and the target from the source. Other flags go to train.py."""
+    """Figs. 2 and 4: train a target from scratch and from each source. Takes train.py's flags."""
 
-    source: str = flag("", "the easy task's settings, as in n=2,parents=free")
     target: str = flag("", "the hard task's settings, as in n=3")
-    seeds: str = flag("0,1,2", "each of the three runs is repeated with these seeds")
+    seeds: str = flag("0,1,2", "every run is repeated with these seeds")
+    runs: str = flag("runs", "where the run folders go")
 
-    def __call__(self, out: Path, flags: list[str]) -> None:
-        if not (self.source and self.target and (seeds := re.findall(r"[^\s,]+", self.seeds))):
+    def __call__(self, sources: list[str], flags: list[str]) -> list[Panel]:
+        target = Arm(self.target, flags)
+        arms = [Arm(source, flags) for source in dict.fromkeys(sources)]
+        seeds = [train.Recipe(seed=seed).seed for seed in re.findall(r"[^\s,]+", self.seeds)]
+        if not (self.target and arms and seeds):
             raise UserError("compare needs two settings and a seed: --source n=2 --target n=3")
-        seeds = [train.Recipe(seed=seed).seed for seed in seeds]  # checked before any training
-        for word in flags:
-            if word.split("=")[0] in ("--seed", "--init", "--save"):
-                raise UserError(f"compare sets {word} itself: drop it, or use --seeds")
-        source, target = (
-            [f"{option(name)}={value}" for name, value in assignments(text).items()]
-            for text in (self.source, self.target)
+        for arm in arms:
+            if change := train.difference(arm.config, target.config):
+                raise UserError(f"the source and the target must share one model, but {change}")
+
+        folder = user_path(self.runs)
+        pretrained = {arm.name: arm.train(folder, seeds) for arm in arms}
+        targets = {"scratch": target.train(folder, seeds)}
+        targets |= {f"from {arm.text}": target.train(folder, seeds, arm) for arm in arms}
+        self.summarise(pretrained | targets)
+
+        slow, budget = statistics.median(self.reached(targets["scratch"])), target.steps
+        points = []  # of each source: its similarity, and the speed-up in every seed
+        for arm in arms:
+            fast = self.reached(targets[f"from {arm.text}"])
+            lines = {"speed-up": speed_up(slow, statistics.median(fast), budget)}
+            lines["updates, with the source's"] = spread([arm.steps + n for n in fast])
+            if target.task.graph() is not None and min(fast) > 0:
+                shared = similarity(arm.task, target.task)
+                lines["share of parent edges in common"] = f"{shared:.2f}"
+                points.append((shared, [min(slow, budget) / n for n in fast]))
+            show(f"from {arm.text}, against scratch", lines)
+        return plots.titled(self.target, plots.curves(targets) + by_similarity(points))
+
+
+class Arm:
+    """One side of a comparison: some settings, on top of the flags that all sides share."""
+
+    def __init__(self, text: str, flags: list[str]):
+        own = [f"{option(name)}={value}" for name, value in assignments(text).items()]
+        self.text, self.flags = text, [*flags, *own]
+        if taken := {word.split("=")[0] for word in self.flags} & {"--seed", "--init", "--save"}:
+            raise UserError(f"compare sets {min(taken)} itself: drop it, or use --seeds")
+        self.task, args = train.plan(self.flags)
+        run = train.new_run(self.task, args)
+        self.name, self.config, self.steps = (
+            args.out.name,
+            asdict(run.model.config),
+            run.recipe.steps,
         )
-        plans = [train.plan([*flags, *words]) for words in (source, target)]
-        first, second = (asdict(train.new_run(*plan).model.config) for plan in plans)
-        if change := train.difference(first, second):
-            raise UserError(f"the source and the target must share one model, but {change}")
-        easy, hard = (args.out.name for _, args in plans)
-        arms = {
-            "source": (easy, source),
-            "scratch": (hard, target),
-            "fine-tuned": (f"{hard}-from-{easy}", target),
-        }
-        logs, targets = defaultdict(list), []
+
+    def train(self, folder: Path, seeds: list[int], source: "Arm | None" = None) -> list[Log]:
+        """Train every seed that has not finished, from the same seed of the source if any."""
+        name, logs = f"{self.name}-from-{source.name}" if source else self.name, []
         for seed in seeds:
-            folders = {arm: out / f"{name}-seed{seed}" for arm, (name, _) in arms.items()}
-            targets += [folders["scratch"], folders["fine-tuned"]]
-            for arm, (_, words) in arms.items():
-                init = [f"--init={folders['source']}"] if arm == "fine-tuned" else []
-                run = [f"--seed={seed}", f"--out={folders[arm]}", "--resume", *init]
-                train.main([*flags, *words, *run])
-                logs[arm].append(plots.read_log(folders[arm]))
-        self.show(logs)
-        scratch, tuned = self.reached(logs["scratch"]), self.reached(logs["fine-tuned"])
-        total = [log[-1]["step"] + n for log, n in zip(logs["source"], tuned, strict=True)]
-        print(f"== fine-tuned against scratch\n  {'with pretraining':22}", spread(total))
-        slow, fast = statistics.median(scratch), statistics.median(tuned)
-        measurable = 0 < fast < math.inf and slow < math.inf
-        print(f"  {'speed-up without':22}", f"{slow / fast:.2f}x" if measurable else "not finite")
-        plots.save(plots.curves(targets), out / f"{hard}-from-{easy}.png")
+            out = folder / f"{name}-seed{seed}"
+            init = [f"--init={folder / source.name}-seed{seed}"] if source else []
+            train.main([*self.flags, *init, f"--seed={seed}", f"--out={out}", "--resume"])
+            logs.append(plots.read_log(out))
+        return logs
+
+
+def by_similarity(points: list[tuple[float, list[float]]]) -> list[Panel]:
+    if len({shared for shared, _ in points}) < 2:
+        return []
+    shares, speed_ups = zip(*sorted(points), strict=True)
+    series = {"fine-tuned": [(shares, seed) for seed in zip(*speed_ups, strict=True)]}
+    labels = dict(xlabel="share of parent edges in common", ylabel="speed-up")
+    return [dict(kind="lines", series=series, levels={"scratch": 1}, **labels)]
 
 
 # Circuits ----------------------------------------------------------------------------------------
@@ -145,7 +187,8 @@ def position_block(model: Transformer, length: int) -> Tensor:
 class Circuits(Settings):
     """Figs. 1 to 3: the first layer's QK circuits beside the true graph, and the last OV."""
 
-    def __call__(self, path: Path) -> list[Panel]:
+    @torch.no_grad()
+    def __call__(self, name: str, path: Path) -> list[Panel]:
         model, task = train.load(path)
         graph, test = graph_of(task), train.held_out(task, 1000)
         scores = train.parent_attention(model, test.x, graph)
@@ -156,25 +199,24 @@ class Circuits(Settings):
             labels = dict(title=title, xlabel="position attended to", ylabel="position attending")
             return dict(kind="heatmap", values=values.masked_fill(future, math.nan), **labels)
 
-        row = [heatmap("true parents", train.causal_matrices(graph).sum(0))]
+        row, lines = [heatmap("true parents", train.causal_matrices(graph).sum(0))], {}
         for head, block in enumerate(position_block(model, length)):
             shares = ", ".join(f"{share:.2f}" for share in scores[head])
-            print(f"head {head}: attention on each true parent {shares}")
+            lines[f"head {head} on each parent"] = shares
             row.append(heatmap(f"head {head} QK; on parents: {shares}", block))
         copying = model.embed.table @ model.blocks[-1].attn.W_OV.sum(0) @ model.unembed
-        labels = dict(
-            title="last OV, summed over heads", xlabel="output", ylabel="input attended to"
-        )
-        row.append(dict(kind="heatmap", values=copying, **labels))
-        metrics = task.metrics(train.predict(model, test.x, test.at), test)
-        if metrics:
-            name, values = metrics.popitem()
-            print(f"{name}: mean {values.float().mean():.3f}, median {values.float().median():.3f}")
-            labels = dict(title="by sequence", xlabel=name, ylabel="answers")
-            row.append(dict(kind="histogram", series={name: values.float().flatten()}, **labels))
-        return row
+        labels = dict(xlabel="output", ylabel="input attended to")
+        row.append(dict(kind="heatmap", title="last OV, all heads", values=copying, **labels))
+        if metrics := task.metrics(train.predict(model, test.x, test.at), test):
+            key, values = metrics.popitem()
+            values = values.float().flatten()
+            lines[key] = f"mean {values.mean():.3f}, median {values.median():.3f}"
+            row.append(dict(kind="histogram", series={key: values}, xlabel=key, ylabel="answers"))
+        show(name, lines)
+        return plots.titled(name, row)
 
 
+@torch.no_grad()
 def circuits_of(model: Transformer) -> dict[str, Tensor]:
     parts: dict[str, Tensor] = {}
     for i, block in enumerate(model.blocks):
@@ -188,28 +230,23 @@ def circuits_of(model: Transformer) -> dict[str, Tensor]:
 class Drift(Settings):
     """How far each circuit turns during a run, and the FFN norms of Eq. C.3 (Fig. 4)."""
 
-    def __call__(self, path: Path) -> list[Panel]:
-        runs = [train.read(file) for file in sorted(path.glob("snapshots/*.pt"))]
+    def __call__(self, folder: Path) -> Log:
+        runs = [train.read(file) for file in sorted(folder.glob("snapshots/*.pt"))]
         if not runs:
-            raise UserError(f"{path} has no snapshots: name a run folder that train.py made")
-        steps, along = [run.step for run in runs], [circuits_of(run.model) for run in runs]
+            raise UserError(f"{folder} has no snapshots: name a run folder that train.py made")
         torch.manual_seed(runs[0].recipe.seed)
-        untrained = circuits_of(Transformer(runs[0].model.config))
-        cosines, norms = {}, {}
-        for name, first in along[0].items():
-            cosine = [float(F.cosine_similarity(first, now[name], 0)) for now in along]
-            cosines[name] = [(steps, cosine)]
-            print(f"{name:11}  cosine to step 0: {cosine[-1]:.2f}")
-            if "FFN" in name:
-                norm = [
-                    float(now[name].square().sum() / untrained[name].square().sum())
-                    for now in along
-                ]
-                norms[name] = [(steps, norm)]
-                print(f"{'':11}  Eq. C.3 over a random FFN's: {norm[0]:.2f} to {norm[-1]:.2f}")
-        panels = {"cosine to step 0": cosines, "Eq. C.3, over a random FFN's": norms}
-        style = dict(kind="lines", title="drift", xlabel="updates")
-        return [dict(style, ylabel=name, series=lines) for name, lines in panels.items() if lines]
+        start, untrained = (
+            circuits_of(runs[0].model),
+            circuits_of(Transformer(runs[0].model.config)),
+        )
+        log: Log = [{"step": run.step} for run in runs]
+        for run, row in zip(runs, log, strict=True):
+            for name, now in circuits_of(run.model).items():
+                row[f"{name}, cosine to step 0"] = float(F.cosine_similarity(start[name], now, 0))
+                if "FFN" in name:
+                    norm = now.square().sum() / untrained[name].square().sum()  # Eq. C.3
+                    row[f"{name} norm over random"] = float(norm)
+        return log
 
 
 @dataclass
@@ -253,29 +290,35 @@ def main(argv: list[str]) -> None:
         "What carries over from an easy task to a hard one?", "COMMAND [MODEL...] [flags]"
     )
     command = parser.read_command(argv, [Compare, Report, Circuits, Drift, Graft])
-    if isinstance(command, Compare):
-        parser.add_argument("--out", type=user_path, default="runs", help="for the runs [runs]")
-        args, flags = parser.parse_known_args(argv)
-        command(args.out, flags)
-    elif isinstance(command, Report):
-        parser.add_argument("runs", nargs="+", type=user_path, help="run folders")
-        command.show(plots.logs_by_name(parser.parse_args(argv).runs))
-    elif isinstance(command, Graft):
+    if isinstance(command, Graft):
         parser.add_argument("model", type=user_path, help="a checkpoint or a run folder")
         parser.add_argument("--save", type=user_path, required=True, help="the new checkpoint")
         args = parser.parse_args(argv)
         train.check_save(run := command(args.model), args.save)
         train.save(run, args.save)
-        train.say(f"Saved {args.save}, for train.py --init or any analysis.")
+        return train.say(f"Saved {args.save}, for train.py --init or any analysis.")
+
+    parser.add_argument("--out", type=plots.figure_path, default=argv[0], help="[COMMAND.png]")
+    if isinstance(command, Compare):
+        text = "an easy task's settings, as in n=2,parents=free; repeat it for more"
+        parser.add_argument("--source", action="append", default=[], help=text)
+        args, flags = parser.parse_known_args(argv)
+        return plots.save(plots.grid(command(args.source, flags)), args.out)
+
+    parser.add_argument("paths", nargs="+", type=user_path, help="run folders or checkpoints")
+    args = parser.parse_args(argv)
+    if isinstance(command, Circuits):
+        names = plots.line_names(args.paths)
+        rows = [command(name, path) for name, path in zip(names, args.paths, strict=True)]
+    elif isinstance(command, Drift):
+        runs = plots.by_name(args.paths, command)
+        for name, seeds in runs.items():
+            show(name, finals(seeds))
+        rows = plots.grid(plots.curves(runs))
     else:
-        parser.add_argument("models", nargs="+", type=user_path, help="checkpoints or run folders")
-        parser.add_argument("--out", type=plots.figure_path, default=argv[0], help="[COMMAND.png]")
-        args, rows = parser.parse_args(argv), []
-        for name, path in zip(plots.line_names(args.models), args.models, strict=True):
-            train.say(f"== {name}")
-            with torch.no_grad():
-                rows.append([p | {"title": f"{name}\n{p['title']}"} for p in command(path)])
-        plots.save(rows, args.out)
+        command.summarise(runs := plots.by_name(args.paths, plots.read_log))
+        rows = plots.grid(plots.curves(runs))
+    plots.save(rows, args.out)
 
 
 if __name__ == "__main__":
