@@ -14,7 +14,6 @@ import json
 import os
 import re
 import sys
-import textwrap
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -39,17 +38,18 @@ def lines(ax: Axes, panel: Panel, styles: Styles) -> None:
         x = np.unique(np.concatenate([xs for xs, _ in seeds]))
         y = np.ma.masked_invalid([np.interp(x, xs, ys, np.nan, np.nan) for xs, ys in seeds])
         label = f"{name} ({len(seeds)} seeds)" if len(seeds) > 1 else name
-        label = textwrap.fill(label, 45)
         ax.plot(x, np.ma.median(y, 0), marker="o" * (len(x) < 10), label=label, **styles[name])
         ax.fill_between(x, y.min(0), y.max(0), color=styles[name]["color"], alpha=0.2, lw=0)
+    levels = []
     for i, (name, level) in enumerate(panel.get("levels", {}).items()):
         dash = ":" if name.startswith("chance") else "--"
-        ax.axhline(level, color=str(0.2 * (i % 4)), ls=dash, lw=1, label=name)
+        levels.append(ax.axhline(level, color=str(0.2 * (i % 4)), ls=dash, lw=1))
+    if levels:
+        ax.legend(levels, panel["levels"], fontsize="small", framealpha=0.5)
     for border in panel.get("borders", []):
         ax.axvline(border, color="0.7", lw=1, zorder=0)
     if "range" in panel:
         ax.set_ylim(**panel["range"])
-    ax.legend(fontsize="small", framealpha=0.5)
 
 
 def histogram(ax: Axes, panel: Panel, styles: Styles) -> None:
@@ -57,7 +57,6 @@ def histogram(ax: Axes, panel: Panel, styles: Styles) -> None:
     bins = np.histogram_bin_edges(np.concatenate(list(panel["series"].values())), 50).tolist()
     for name, values in panel["series"].items():
         ax.hist(values, bins, histtype="step", log=True, lw=1.5, label=name, **styles[name])
-    ax.legend(fontsize="small")
 
 
 def heatmap(ax: Axes, panel: Panel, styles: Styles) -> None:
@@ -65,7 +64,8 @@ def heatmap(ax: Axes, panel: Panel, styles: Styles) -> None:
     values = np.asarray(panel["values"])
     image = ax.imshow(values, cmap="cividis", aspect="auto", **panel.get("range", {}))
     ax.figure.colorbar(image, ax=ax)
-    for (i, j), value in np.ndenumerate(values if values.size <= 64 else []):
+    small = values.size <= 64 and "extent" not in panel.get("range", {})
+    for (i, j), value in np.ndenumerate(values if small else []):
         ink = "black" if value > np.mean(image.get_clim()) else "white"
         ax.text(j, i, f"{value:.2f}", ha="center", va="center", color=ink)
     for border in panel.get("borders", []):
@@ -96,6 +96,14 @@ def draw(rows: list[list[Panel]], path: Path) -> None:
             ax.locator_params(axis="x", nbins=6)
             KINDS[panel["kind"]](ax, panel, styles)
             ax.set(**{key: panel.get(key, "") for key in ("title", "xlabel", "ylabel")})
+    key = {
+        label: line
+        for ax in figure.axes
+        for line, label in zip(*ax.get_legend_handles_labels(), strict=True)
+    }
+    if key:
+        columns = max(1, 45 * width // (8 + max(map(len, key))))
+        figure.legend(key.values(), key, loc="outside lower center", ncols=columns, frameon=False)
     done = "Redrew" if path.exists() else "Drew"
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=100)
@@ -187,7 +195,16 @@ def curves(runs: dict[str, list[Log]]) -> list[Panel]:
         top = 1.25 * max(min(y[0] for y in ys), *(max(y[1:], default=0) for y in ys))
         if max(y[0] for y in ys) > top > 0:
             each["range"] = dict(bottom=0, top=top)
-    return list(panels.values())
+    logs = {name: seeds[0] for name, seeds in runs.items() if "loss_by_shot" in seeds[0][0]}
+    return [*panels.values(), *map(order_of_learning, logs, logs.values())]
+
+
+def order_of_learning(name: str, log: Log) -> Panel:
+    """The loss of every shot along one run, as in Figs. 7 and 8 of Curricula."""
+    values = np.array([row["loss_by_shot"] for row in log]).T
+    extent = [0, max(log[-1]["step"], 1), len(values) - 0.5, -0.5]
+    labels = dict(title=f"{name}\nloss by shot", xlabel="updates", ylabel="shot")
+    return dict(kind="heatmap", values=values, range=dict(vmin=0, extent=extent), **labels)
 
 
 def read_panels(path: Path) -> list[list[Panel]]:

@@ -145,9 +145,7 @@ class Markov(Task):
         model = dict(arch="onehot", layers=2, heads=max(2, self.n - 1), mlp=0, eval_size=4000)
         if name == "paper":
             return model | transfer_paper(1024 if self.n == 2 else 2048)
-        # A strong decay keeps a 2-gram's second head spare, and so free to learn a second parent.
-        decay = 0.1 if self.n == 2 else 0.02
-        return model | dict(steps=12_000, lr=3e-3, weight_decay=decay, init_scale=0.25)
+        return model | dict(steps=12_000, lr=3e-3, weight_decay=0.02, init_scale=2.0)
 
     def graph(self) -> Array:
         K, L = self.n - 1, self.context

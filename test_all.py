@@ -1170,6 +1170,13 @@ def test_curves_group_seeds_and_show_the_ideal():
     assert log("runs/b")[0]["ideal_loss"] in loss["levels"].values()
 
 
+def test_the_order_of_learning_has_a_row_for_each_shot():
+    rows = [dict(step=10 * i, loss=1, loss_by_shot=[i, 5, 7 - i]) for i in range(2)]
+    panel = plots.curves({"a": [rows]})[-1]
+    assert panel["values"].tolist() == [[0, 1], [5, 5], [7, 6]]
+    assert panel["range"]["extent"][:2] == [0, 10]
+
+
 def test_a_wild_first_evaluation_does_not_set_the_scale():
     def run(*losses):
         return [[dict(step=step, loss=loss) for step, loss in enumerate(losses)]]
@@ -1267,9 +1274,12 @@ def test_the_readmes_commands(run_cheaply):
 @pytest.mark.parametrize("study", ["transfer", "curricula"])
 def test_a_study_runs_to_its_figures(study, run_cheaply):
     """bash unrolls the loops, and hands each command back to us."""
-    text = 'python() { echo "$@"; }\n' + (ROOT / "experiments" / f"{study}.sh").read_text()
-    for line in subprocess.check_output(["bash", "-c", text], text=True).splitlines():
-        run_cheaply(*line.split())
+    python = r'python() { printf "\t%s" "$@"; echo; };'
+    text = python + (ROOT / "experiments" / f"{study}.sh").read_text()
+    for line in re.findall(
+        "^\t(.*)", subprocess.check_output(["bash", "-c", text], text=True), re.M
+    ):
+        run_cheaply(*re.sub(r"step-\S{7}", "step-0000000", line).split("\t"))
     shown = set(re.findall(r"figures/([\w-]+\.png)", (ROOT / "docs" / f"{study}.md").read_text()))
     assert shown
     assert shown <= {path.name for path in Path("runs").glob("*.png")}

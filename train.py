@@ -178,7 +178,7 @@ def wrap(model: nn.Module, compile: bool) -> Any:
     """What the loop calls. Checkpoints hold the bare model, so no wrapper ends up in one."""
     if dist.is_initialized():  # under torchrun: average the gradients of all processes
         model = nn.parallel.DistributedDataParallel(model)
-    return torch.compile(model, mode="reduce-overhead") if compile else model
+    return torch.compile(model, mode="reduce-overhead", dynamic=False) if compile else model
 
 
 def matching(patterns: str, names: Collection[str]) -> list[str]:
