@@ -11,6 +11,7 @@ A figure is a list of rows of panels. A panel is a dict with a "kind", a "title"
 import argparse
 import fnmatch
 import json
+import math
 import os
 import re
 import sys
@@ -56,7 +57,8 @@ def histogram(ax: Axes, panel: Panel, styles: Styles) -> None:
     """Each of the "series" is a list of values."""
     bins = np.histogram_bin_edges(np.concatenate(list(panel["series"].values())), 50).tolist()
     for name, values in panel["series"].items():
-        ax.hist(values, bins, histtype="step", log=True, lw=1.5, label=name, **styles[name])
+        label = name if len(panel["series"]) > 1 else None
+        ax.hist(values, bins, histtype="step", log=True, lw=1.5, label=label, **styles[name])
 
 
 def heatmap(ax: Axes, panel: Panel, styles: Styles) -> None:
@@ -104,6 +106,7 @@ def draw(rows: list[list[Panel]], path: Path) -> None:
     if key:
         columns = max(1, 45 * width // (8 + max(map(len, key))))
         figure.legend(key.values(), key, loc="outside lower center", ncols=columns, frameon=False)
+        figure.set_figheight(figure.get_figheight() + 0.25 * math.ceil(len(key) / columns))
     done = "Redrew" if path.exists() else "Drew"
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=100)
@@ -190,13 +193,20 @@ def curves(runs: dict[str, list[Log]]) -> list[Panel]:
                     shots["series"][name].append((list(range(len(last))), last))
                 elif key in ("chance_loss", "ideal_loss"):
                     panel("loss")["levels"][f"{key.removesuffix('_loss')} {last:.3f}"] = last
-    for each in panels.values():  # a fine-tune's wild first evaluation must not set the scale
-        ys = [y for seeds in each["series"].values() for _, y in seeds]
-        top = 1.25 * max(min(y[0] for y in ys), *(max(y[1:], default=0) for y in ys))
-        if max(y[0] for y in ys) > top > 0:
-            each["range"] = dict(bottom=0, top=top)
     logs = {name: seeds[0] for name, seeds in runs.items() if "loss_by_shot" in seeds[0][0]}
-    return [*panels.values(), *map(order_of_learning, logs, logs.values())]
+    return [*map(zoom, panels.values()), *map(order_of_learning, logs, logs.values())]
+
+
+def zoom(panel: Panel) -> Panel:
+    """Keep a fine-tune's wild first evaluation from setting the scale."""
+    runs = [[y for _, y in seeds] for seeds in panel["series"].values()]
+    starts = [y[0] for seeds in runs for y in seeds]
+    peaks = [np.median([max(y[1:], default=y[0]) for y in seeds]) for seeds in runs]
+    levels = panel["levels"].values()
+    low = min([*levels, *(min(y) for seeds in runs for y in seeds)])
+    high = max(min(starts), *peaks, *levels)
+    bottom, top = low - 0.05 * (high - low), high + 0.25 * (high - low)
+    return panel | {"range": dict(bottom=bottom, top=top)} if max(starts) > top > bottom else panel
 
 
 def order_of_learning(name: str, log: Log) -> Panel:
