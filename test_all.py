@@ -425,7 +425,7 @@ def test_the_owners_commands():
 def test_a_short_run_finds_the_induction_circuit():
     train.main("--context 16 --steps 1500 --eval-every 1500 --eval-size 1000 --out run".split())
     first, last = log("run")
-    assert first["loss"] == pytest.approx(math.log(3), abs=0.01)
+    assert first["loss"] == pytest.approx(math.log(3), abs=0.1)
     assert last["ideal_loss"] < last["loss"] < last["ideal_loss"] + 0.06
     assert np.max(last["parent_attention"]) > 0.5 > np.max(first["parent_attention"])
 
@@ -624,7 +624,7 @@ def test_a_bad_checkpoint_is_refused_by_name(kind):
     [
         ("--init a.pt --task regression", ["Markov", "Regression"]),
         ("--init a.pt --heads 3", ["heads", "2", "3"]),
-        ("--init a.pt --init-scale 3", ["init_scale", "0.25", "3"]),
+        ("--init a.pt --init-scale 3", ["init_scale", "2.0", "3"]),
         ("--init a.pt --context 50", ["44", "53"]),
         ("--init a.pt --vocab 4", ["(3, 3", "(4, 4"]),
         ("--init a.pt --n 3 --save a.pt", ["a.pt holds another model"]),

@@ -70,8 +70,11 @@ python transfer.py compare --source n=2 --source n=2,parents=free \
 python plots.py $m-similarity.json --only loss,speed-up --out runs/similarity.png
 
 echo "==== The paper's own budget and optimiser"
-python transfer.py compare --source n=2 --source n=2,parents=free --target n=3 \
-    --preset paper --seeds 0 --out $m-paper.png
+python transfer.py compare --source n=2 --target n=3 --preset paper --seeds 0 --out $m-diag-paper.png
+python train.py --n 2 --parents free --preset paper --resume --out $m-n2-free-paper-seed0
+python train.py --n 3 --init $m-n2-free-paper-seed0 --preset paper --resume \
+    --out $m-n3-paper-from-markov-n2-free-paper-seed0
+python transfer.py report $m-n3-paper*-seed0 --out $m-paper.png
 for link in quad cube; do
     python transfer.py compare --task regression --source link=lin --target link=$link \
         --preset paper --seeds 0 --out $r-$link-paper.png
