@@ -142,11 +142,8 @@ class Arm:
             raise UserError(f"compare sets {min(taken)} itself: drop it, or use --seeds")
         self.task, args = train.plan(self.flags)
         run = train.new_run(self.task, args)
-        self.name, self.config, self.steps = (
-            args.out.name,
-            asdict(run.model.config),
-            run.recipe.steps,
-        )
+        self.name, self.steps = args.out.name, run.recipe.steps
+        self.config = asdict(run.model.config)
 
     def train(self, folder: Path, seeds: list[int], source: "Arm | None" = None) -> list[Log]:
         """Train every seed that has not finished, from the same seed of the source if any."""
@@ -235,10 +232,8 @@ class Drift(Settings):
         if not runs:
             raise UserError(f"{folder} has no snapshots: name a run folder that train.py made")
         torch.manual_seed(runs[0].recipe.seed)
-        start, untrained = (
-            circuits_of(runs[0].model),
-            circuits_of(Transformer(runs[0].model.config)),
-        )
+        untrained = circuits_of(Transformer(runs[0].model.config))
+        start = circuits_of(runs[0].model)
         log: Log = [{"step": run.step} for run in runs]
         for run, row in zip(runs, log, strict=True):
             for name, now in circuits_of(run.model).items():
