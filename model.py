@@ -13,6 +13,7 @@ Neither has biases or dropout. Vectors are rows, as in the papers: a layer compu
 Shape letters, here and in every other file:
     B sequences    T, S positions (attending, attended to)    A answers in a sequence
     H heads        D width of the residual stream             E width of a head
+    K parents of a token (but the key matrix, inside Attention)
 """
 
 import math
@@ -77,26 +78,32 @@ class Transformer(nn.Module):
         self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.layers))
         self.norm = norm(config)
         self.unembed = matrix(config.d_model, config.d_out)
-        with torch.no_grad():
-            for weight in (*self.blocks.parameters(), self.unembed):
-                weight.mul_(config.init_scale)
-            if config.standard and config.nearby:
-                # The fastest sinusoids agree only between neighbours. Keep the inputs off those
-                # coordinates, and let the first layer's queries and keys compare them.
-                fast = config.width // 4
-                self.embed.table[:, :fast] = 0
-                for weight in (self.blocks[0].attn.Q, self.blocks[0].attn.K):
-                    weight[:, :fast] += config.nearby * torch.eye(fast, config.d_head)
+        self.adjust_init()
 
     def forward(self, x: Tensor, at: Positions = EVERYWHERE, hook: Hook = no_hook) -> Tensor:
         """Tokens (B, T) or vectors (B, T, d_in) to outputs (B, T, d_out).
 
-        model(x, at) equals model(x)[:, at], but the last block skips the rows nobody reads.
+        model(x, at) equals model(x)[:, at], but the last block skips the rows nobody reads,
+        so its hooks see only those A rows.
         """
         h = self.embed(x)  # (B, T, D)
         for block in self.blocks:
             h = block(h, at if block is self.blocks[-1] else EVERYWHERE, hook)
         return self.norm(h) @ self.unembed
+
+    @torch.no_grad()
+    def adjust_init(self) -> None:
+        """Two ways to shorten a plateau. Neither is in the papers: see docs/departures.md."""
+        config = self.config
+        for weight in (*self.blocks.parameters(), self.unembed):
+            weight.mul_(config.init_scale)
+        if config.standard and config.nearby:
+            # The fastest sinusoids agree only between neighbours. Keep the inputs off those
+            # coordinates, and let the first layer's queries and keys compare them.
+            fast = config.width // 4
+            self.embed.table[:, :fast] = 0
+            for weight in (self.blocks[0].attn.Q, self.blocks[0].attn.K):
+                weight[:, :fast] += config.nearby * torch.eye(fast, config.d_head)
 
 
 class Embedding(nn.Module):
@@ -116,6 +123,8 @@ class Embedding(nn.Module):
         self.register_buffer("position", position, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.shape[1] > len(self.position):
+            raise ValueError(f"the model has {len(self.position)} positions, not {x.shape[1]}")
         content = x @ self.table if x.is_floating_point() else F.embedding(x, self.table)
         return content + self.position[: x.shape[1]]
 
@@ -125,27 +134,32 @@ class Block(nn.Module):
 
     def __init__(self, config: Config, layer: int):
         super().__init__()
+        self.norm = norm(config)
         self.attn = Attention(config, layer)
         self.mlp = MLP(config, layer) if config.mlp else None
         self.layer = layer
 
     def forward(self, h: Tensor, at: Positions, hook: Hook) -> Tensor:
-        h = h[:, at] + self.attn(h, at, hook)
+        h = h[:, at] + self.attn(self.norm(h), at, hook)
         if self.mlp is not None:
-            h = h + self.mlp(h, hook)
+            h = h + self.mlp(self.norm(h), hook)
         return hook(self.layer, "resid", h)
 
 
 class Attention(nn.Module):
-    """Eq. B.1: the sum over heads of softmax(mask(x Q (x K)^T)) x V O."""
+    """Eq. B.1: the sum over heads of softmax(mask(x Q (x K)^T)) x V O.
+
+    Q and K matter only through their product, as do V and O. These two products are a head's
+    circuits: where it looks, and what it writes.
+    """
 
     mask: Tensor
 
     def __init__(self, config: Config, layer: int):
         super().__init__()
         H, D, E = config.heads, config.d_model, config.d_head
-        self.Q, self.K, self.V, self.O = (matrix(*s) for s in [(H, D, E)] * 3 + [(H, E, D)])
-        self.norm = norm(config)
+        self.Q, self.K, self.V = matrix(H, D, E), matrix(H, D, E), matrix(H, D, E)
+        self.O = matrix(H, E, D)
         self.scale = 1 / math.sqrt(E) if config.standard else 1.0
         self.layer, self.config = layer, config
         future = torch.full((config.positions, config.positions), -math.inf).triu(1)
@@ -161,33 +175,36 @@ class Attention(nn.Module):
         """(H, D, D): attending to position s writes x[s] @ W_OV."""
         return self.V @ self.O
 
-    def forward(self, h: Tensor, at: Positions, hook: Hook) -> Tensor:
-        x = self.norm(h)
-        mask = self.mask[: x.shape[1], : x.shape[1]][at]
-        if hook is no_hook and not self.config.standard:  # two shortcuts, to the same result
-            return (self.through_circuits if self.layer else self.on_embeddings)(x, at, mask)
+    def forward(self, x: Tensor, at: Positions, hook: Hook) -> Tensor:
+        mask = self.mask[: x.shape[1], : x.shape[1]][at]  # (T, S): -inf on the future
+        if hook is no_hook and not self.config.standard:
+            shortcut = self.on_embeddings if self.layer == 0 else self.through_circuits
+            return shortcut(x, at, mask)
         q, k, v = per_head(x[:, at], self.Q), per_head(x, self.K), per_head(x, self.V)
-        pattern = hook(self.layer, "pattern", (q @ k.mT * self.scale + mask).softmax(-1))
-        z = hook(self.layer, "z", pattern @ v)
+        scores = q @ k.mT * self.scale + mask  # (B, H, T, S)
+        pattern = hook(self.layer, "pattern", scores.softmax(-1))
+        z = hook(self.layer, "z", pattern @ v)  # (B, H, T, E)
         return z.transpose(1, 2).flatten(2) @ self.O.flatten(0, 1)  # (B, T, H E) @ (H E, D)
 
+    # Two shortcuts to the same result, which make a onehot model faster. Skip them at first.
+
     def through_circuits(self, x: Tensor, at: Positions, mask: Tensor) -> Tensor:
-        """The same function from W_QK and W_OV: half the work, for heads as wide as the stream."""
+        """From W_QK and W_OV: half the work, for heads as wide as the stream."""
         B, (H, D, _) = len(x), self.Q.shape
         q = (x[:, at] @ self.W_QK.transpose(0, 1).flatten(1)).view(B, -1, D)  # (B, T H, D)
         scores = torch.baddbmm(mask.repeat_interleave(H, 0), q, x.mT)  # mask + q @ x.mT
         return (scores.softmax(-1) @ x).view(B, -1, H * D) @ self.W_OV.flatten(0, 1)
 
     def on_embeddings(self, x: Tensor, at: Positions, mask: Tensor) -> Tensor:
-        """Less still for x = [input, one-hot position]: a one-hot only picks a row or a column."""
+        """Less still when x[s] = [input, one-hot s], for q . x[s] = q[:d] . input + q[d + s]."""
         B, H, d = len(x), self.config.heads, self.config.d_in
-        D, inputs = d + x.shape[1], x[..., :d].contiguous()  # unused positions play no part
-        W = self.W_QK[:, :D, :D].transpose(0, 1).flatten(1)  # (D, H D)
-        q = (inputs @ W[:d] + W[d:])[:, at].view(B, -1, D)  # (B, T H, D)
+        inputs, used = x[..., :d].contiguous(), d + x.shape[1]  # later positions play no part
+        W = self.W_QK[:, :used, :used].transpose(0, 1).flatten(1)  # (used, H used)
+        q = (inputs @ W[:d] + W[d:])[:, at].view(B, -1, used)  # (B, T H, used)
         scores = torch.baddbmm(mask.repeat_interleave(H, 0) + q[..., d:], q[..., :d], inputs.mT)
         pattern = scores.softmax(-1)  # (B, T H, S): also the positions that were gathered
-        gathered = torch.cat([pattern @ inputs, pattern], -1).view(B, -1, H * D)
-        return gathered @ self.W_OV[:, :D].flatten(0, 1)
+        gathered = torch.cat([pattern @ inputs, pattern], -1).view(B, -1, H * used)
+        return gathered @ self.W_OV[:, :used].flatten(0, 1)
 
 
 class MLP(nn.Module):
@@ -197,11 +214,10 @@ class MLP(nn.Module):
         super().__init__()
         D = config.d_model
         self.W1, self.W2 = matrix(D, config.mlp * D), matrix(config.mlp * D, D)
-        self.norm = norm(config)
         self.layer = layer
 
-    def forward(self, h: Tensor, hook: Hook) -> Tensor:
-        return hook(self.layer, "mlp", (self.norm(h) @ self.W1).relu_()) @ self.W2
+    def forward(self, x: Tensor, hook: Hook) -> Tensor:
+        return hook(self.layer, "mlp", (x @ self.W1).relu_()) @ self.W2
 
 
 def per_head(x: Tensor, weight: Tensor) -> Tensor:

@@ -5,7 +5,8 @@
     python plots.py compare.json --only loss,kl --out slide.pdf # some of its panels
 
 A figure is a list of rows of panels. A panel is a dict with a "kind", a "title", an "xlabel", a
-"ylabel", and the data that the function of that kind reads.
+"ylabel", perhaps "limits" on its values and "borders" between blocks, and the data that the
+function of that kind reads.
 """
 
 import argparse
@@ -49,8 +50,8 @@ def lines(ax: Axes, panel: Panel, styles: Styles) -> None:
         ax.legend(levels, panel["levels"], fontsize="small", framealpha=0.5)
     for border in panel.get("borders", []):
         ax.axvline(border, color="0.7", lw=1, zorder=0)
-    if "range" in panel:
-        ax.set_ylim(**panel["range"])
+    if "limits" in panel:
+        ax.set_ylim(panel["limits"])
 
 
 def histogram(ax: Axes, panel: Panel, styles: Styles) -> None:
@@ -62,11 +63,12 @@ def histogram(ax: Axes, panel: Panel, styles: Styles) -> None:
 
 
 def heatmap(ax: Axes, panel: Panel, styles: Styles) -> None:
-    """A matrix of "values". A small one has them written in."""
-    values = np.asarray(panel["values"])
-    image = ax.imshow(values, cmap="cividis", aspect="auto", **panel.get("range", {}))
+    """A matrix of "values", perhaps spread over an "extent". A small one has them written in."""
+    values, extent = np.asarray(panel["values"]), panel.get("extent")
+    low, high = panel.get("limits", (None, None))
+    image = ax.imshow(values, cmap="cividis", aspect="auto", vmin=low, vmax=high, extent=extent)
     ax.figure.colorbar(image, ax=ax)
-    small = values.size <= 64 and "extent" not in panel.get("range", {})
+    small = values.size <= 64 and not extent
     for (i, j), value in np.ndenumerate(values if small else []):
         ink = "black" if value > np.mean(image.get_clim()) else "white"
         ax.text(j, i, f"{value:.2f}", ha="center", va="center", color=ink)
@@ -92,7 +94,7 @@ def draw(rows: list[list[Panel]], path: Path) -> None:
     for i, row in enumerate(rows):
         for j, panel in enumerate(row):
             ax = figure.add_subplot(len(rows), width, i * width + j + 1)
-            scale = f"{panel['ylabel']} {panel.get('levels')} {panel.get('range')}"
+            scale = f"{panel['ylabel']} {panel.get('levels')} {panel.get('limits')}"
             if panel["kind"] == "lines" and scales.setdefault(scale, ax) is not ax:
                 ax.sharey(scales[scale])
             ax.locator_params(axis="x", nbins=6)
@@ -157,8 +159,10 @@ def by_name(paths: list[Path], read: Callable[[Path], Any]) -> dict[str, list]:
 def read_log(folder: Path) -> Log:
     """The rows of a run's log, less a last one that is only half written."""
     try:
-        *whole, last = (folder / "log.jsonl").read_text("utf-8-sig").strip().split("\n")
-        rows = [json.loads(line) for line in whole + [last] * last.endswith("}")]
+        texts = (folder / "log.jsonl").read_text("utf-8-sig").strip().split("\n")
+        if not texts[-1].endswith("}"):
+            texts.pop()
+        rows = [json.loads(text) for text in texts]
         if rows and all({"step", "loss"} <= set(row) == set(rows[0]) for row in rows):
             return rows
     except (OSError, ValueError, TypeError):
@@ -206,7 +210,7 @@ def zoom(panel: Panel) -> Panel:
     low = min([*levels, *(min(y) for seeds in runs for y in seeds)])
     high = max(min(starts), *peaks, *levels)
     bottom, top = low - 0.05 * (high - low), high + 0.25 * (high - low)
-    return panel | {"range": dict(bottom=bottom, top=top)} if max(starts) > top > bottom else panel
+    return panel | {"limits": (bottom, top)} if max(starts) > top > bottom else panel
 
 
 def order_of_learning(name: str, log: Log) -> Panel:
@@ -214,7 +218,7 @@ def order_of_learning(name: str, log: Log) -> Panel:
     values = np.array([row["loss_by_shot"] for row in log]).T
     extent = [0, max(log[-1]["step"], 1), len(values) - 0.5, -0.5]
     labels = dict(title=f"{name}\nloss by shot", xlabel="updates", ylabel="shot")
-    return dict(kind="heatmap", values=values, range=dict(vmin=0, extent=extent), **labels)
+    return dict(kind="heatmap", values=values, limits=(0, None), extent=extent, **labels)
 
 
 def read_panels(path: Path) -> list[list[Panel]]:

@@ -53,7 +53,7 @@ def without_head(layer: int, head: int) -> Hook:
 
 
 @torch.no_grad()
-def patched(model: Transformer, x: Tensor, donor: Tensor, layer: int, where: Tensor) -> Tensor:
+def patched(model: Transformer, x: Tensor, donor: Tensor, layer: int, where: Array) -> Tensor:
     """model(x), but the stream that leaves `layer` is the donor's at the positions `where`."""
 
     def swap(here: int, site: str, value: Tensor) -> Tensor:
@@ -95,6 +95,19 @@ def latent(batch: Batch, name: str) -> Array:
     return known[name]
 
 
+def meets(batch: Batch, conditions: str) -> Array:
+    """(B, A): the answers whose latents meet all of some conditions, such as "a=30,x=0-1"."""
+    met = np.ones(batch.y.shape[:2], dtype=bool)
+    for condition in conditions.split(","):
+        if not (match := re.fullmatch(r" *(\w+) *=+ *(\d+)(?:-(\d+))? *", condition)):
+            raise UserError(f"--where {conditions}: write latents and values, as in a=30,x=0-1")
+        values = latent(batch, match[1])
+        met &= (int(match[2]) <= values) & (values <= int(match[3] or match[2]))
+    if not met.any():
+        raise UserError(f"--where {conditions} holds in none of the {len(met)} sequences")
+    return met
+
+
 def hits(output: Tensor, wanted: Array) -> Array:
     """(B, A): the top class is the wanted one, or a number is within 0.3 standard deviations."""
     if wanted.dtype.kind == "f":
@@ -108,16 +121,18 @@ def block_starts(batch: Batch) -> list[int]:
     return np.unique(blocks, return_index=True)[1].tolist()
 
 
-def block_positions(batch: Batch) -> list[Tensor]:
-    return list(torch.arange(batch.x.shape[1]).tensor_split(batch.at[block_starts(batch)[1:]]))
+def block_positions(batch: Batch) -> list[Array]:
+    """The positions of each block. A task without blocks is cut before its last answer."""
+    cuts = batch.at[block_starts(batch)[1:] or [-1]]
+    return np.split(np.arange(batch.x.shape[1]), cuts.numpy())
 
 
-def by_shot(title: str, ylabel: str, batch: Batch, series: dict[str, Any]) -> Panel:
-    """Print a table with a column for each shot, and return the same as a panel."""
-    shots = np.arange(len(batch.at))
+def by_shot(title: str, ylabel: str, batch: Batch, series: dict[str, Any], first: int = 0) -> Panel:
+    """Print a table with a column for each shot from `first` on, and return it as a panel."""
+    shots = np.arange(first, len(batch.at))
     table(f"{title}: {ylabel}, by shot", {"": shots} | series)
     lines = {name: [(shots, values)] for name, values in series.items()}
-    borders = [start - 0.5 for start in block_starts(batch)[1:]]
+    borders = [start - 0.5 for start in block_starts(batch) if start > first]
     labels = dict(title=title, xlabel="shot", ylabel=ylabel)
     return dict(kind="lines", series=lines, borders=borders, **labels)
 
@@ -128,9 +143,9 @@ def by_layer(title: str, xlabel: str, values: Array) -> Panel:
 
 
 def table(title: str, rows: dict[str, Any]) -> None:
-    print(title)
+    print(f"  {title}")
     for name, row in rows.items():
-        print(f"  {name:9}", *(f"{v:4.2f}" if v.dtype.kind == "f" else f"{v:4}" for v in row))
+        print(f"    {name:9}", *(f"{v:4.2f}" if v.dtype.kind == "f" else f"{v:4}" for v in row))
 
 
 # The analyses: each prints its numbers, and returns rows of panels -------------------------------
@@ -147,36 +162,34 @@ class Analysis(Settings):
 
 @dataclass
 class Shots(Analysis):
-    """Accuracy and errors at each shot, beside the ideal predictor."""
+    """Accuracy at each shot, beside the ideal predictor, and errors in the last block."""
 
-    where: str = flag("", "set apart the answers with this latent value, as in a=30")
+    where: str = flag("", "set apart the answers with these latents, as in a=30 or a=30,x=0-1")
     against: str = flag("y", "the latent that counts as the right answer")
+    last: int = flag(0, "count errors in this many final shots; 0 for the last block")
 
     def __call__(self, model: Transformer, task: Task, batch: Batch) -> list[list[Panel]]:
         wanted = latent(batch, self.against)
-        right = hits(train.predict(model, batch.x, batch.at), wanted)
-        slices = {"model": np.ones_like(right)}
+        slices = {"model": np.ones(wanted.shape, dtype=bool)}
         if self.where:
-            if not (match := re.fullmatch(r"(\w+) *=+ *(\d+)", self.where)):
-                raise UserError(f"--where {self.where}: write a latent and a number, as in a=30")
-            if not (chosen := latent(batch, match[1]) == int(match[2])).any():
-                raise UserError(f"--where {self.where} holds in none of the {self.size} sequences")
-            slices = {self.where: chosen, "others": ~chosen}
+            slices = {self.where: (chosen := meets(batch, self.where)), "others": ~chosen}
+        right = hits(train.predict(model, batch.x, batch.at), wanted)
+        first = max(0, len(batch.at) - self.last) if self.last else block_starts(batch)[-1]
 
         accuracy, errors, last_errors = {}, {}, {}
         for name, among in slices.items():
-            wrong = among & ~right
             accuracy[name] = np.ma.array(right, mask=~among).mean(0).filled(np.nan)
-            errors[name] = wrong.sum(0)
-            wrong[:, : block_starts(batch)[-1]] = False
-            last_errors[name] = (wrong & (wrong.cumsum(1) == wrong.sum(1, keepdims=True))).sum(0)
+            wrong = (among & ~right)[:, first:]
+            is_last = wrong.cumsum(1) == wrong.sum(1, keepdims=True)  # no error comes later
+            errors[name], last_errors[name] = wrong.sum(0), (wrong & is_last).sum(0)
+            print(f"  {name}: {wrong.sum()} errors in {among[:, first:].sum()} from shot {first}")
         if (ideal := task.ideal(batch)) is not None:
             accuracy["ideal"] = hits(ideal, wanted).mean(0)
         return [
             [
                 by_shot(self.split, f"share of answers equal to {self.against}", batch, accuracy),
-                by_shot(self.split, f"errors in {self.size} sequences", batch, errors),
-                by_shot(self.split, "last errors within the last block", batch, last_errors),
+                by_shot(self.split, f"errors in {self.size} sequences", batch, errors, first),
+                by_shot(self.split, "sequences with their last error", batch, last_errors, first),
             ]
         ]
 
@@ -218,9 +231,8 @@ class Attention(Analysis):
             named = {f"head {layer}.{head}": pattern for head, pattern in enumerate(heads)}
             rows.append([dict(style, title=k, values=v, borders=borders) for k, v in named.items()])
             for name, pattern in named.items():
-                shares[name] = [
-                    pattern[blocks[-1].numpy()].mean(0)[b.numpy()].sum() for b in blocks
-                ]
+                received = pattern[blocks[-1]].mean(0)  # (S,)
+                shares[name] = [received[block].sum() for block in blocks]
         table("attention from the last block, by block", shares)
         return rows
 
@@ -268,7 +280,7 @@ class Patch(Analysis):
             by_layer(f"follows the donor at shot {shot}", "patched block", follows[..., shot])
             for shot in shots
         ]
-        return [[panel | {"range": dict(vmin=0, vmax=1)} for panel in panels]]
+        return [[panel | {"limits": (0, 1)} for panel in panels]]
 
 
 @dataclass
@@ -296,8 +308,9 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--out", type=plots.figure_path, default=argv[0], help="[COMMAND.png]")
     args = parser.parse_args(argv)
     loaded, rows = [train.load(path) for path in args.models], []
-    for name, (model, task) in zip(plots.line_names(args.models), loaded, strict=True):
-        train.say(f"== {name}")
+    names = plots.line_names(args.models)
+    for path, name, (model, task) in zip(args.models, names, loaded, strict=True):
+        train.say(f"== {path}")
         for row in analysis(model, task, train.held_out(task, analysis.size, analysis.split)):
             rows.append(plots.titled(name, row))
     if any(rows):

@@ -2,7 +2,8 @@
 
     python tasks.py --task markov --n 3     # prints one annotated sequence
 
-Every task is "read a sequence, answer at these positions". To add your own, subclass Task.
+Every task is "read a sequence, answer at these positions". To add your own, subclass Task: its
+fields become flags (the last section does that, and can be skipped). Shape letters: see model.py.
 
 Markov and Regression are Tasks 2.2 and 2.3 of "Mechanistic Interpretability of In-Context
 Learning Generalization through Structured Task Curriculum" (Transfer). Modexp is Sec. 2.1 of
@@ -30,7 +31,7 @@ Array = np.ndarray
 TASKS: dict[str, type["Task"]] = {}
 
 
-class UserError(ValueError):
+class UserError(ValueError, argparse.ArgumentTypeError):
     """Bad input, as opposed to a bug: scripts show it as one line, without a traceback."""
 
 
@@ -63,7 +64,7 @@ class Batch:
 
     @property
     def target(self) -> Tensor:
-        """The soft label where there is one: y's expected loss and gradient, with less noise."""
+        """soft_y if there is one: it gives the same gradient as y on average, with less noise."""
         return self.y if self.soft_y is None else self.soft_y
 
 
@@ -89,7 +90,7 @@ class Task(Settings):
         return {}
 
     def loss(self, output: Tensor, target: Tensor) -> Tensor:
-        """(B, A): the loss of every answer, given the outputs (B, A, d_out)."""
+        """(B, A): the loss of every answer, given the outputs (B, A, d_out). Eq. C.1's L_CE."""
         labels = target.flatten(0, 1)
         return F.cross_entropy(output.flatten(0, 1), labels, reduction="none").view(len(target), -1)
 
@@ -114,6 +115,16 @@ class Task(Settings):
         return f"input   {batch.x[0].tolist()}\nanswers {batch.y[0].tolist()}"
 
 
+# Markov chains -----------------------------------------------------------------------------------
+# Each token is drawn from one row of a hidden table. The row is chosen by n - 1 earlier tokens, its
+# parents; the first tokens have none, and are called roots. After this context come n - 1 random
+# tokens, the query. What would follow them? Only counting in the context can tell.
+
+# Eq. D.1: the free graph's parents of positions 2 to 41, counting from 1.
+EQ_D1 = (1, 2, 3, 1, 4, 4, 7, 8, 2, 4, 10, 3, 4, 6, 14, 9, 4, 1, 19, 14,
+         21, 4, 17, 15, 25, 10, 8, 18, 5, 1, 21, 21, 9, 17, 11, 34, 30, 20, 18, 9)  # fmt: skip
+
+
 @dataclass
 class Markov(Task):
     """Predict the next token of a Markov chain whose transition table is new in every sequence."""
@@ -131,6 +142,8 @@ class Markov(Task):
             raise UserError(f"the limit is 256 table rows, not {self.rows}: lower --n or --vocab")
         if self.context < self.n:
             raise UserError(f"--context {self.context} holds no {self.n}-gram: raise it")
+        if self.keep and self.parents == "diag":
+            raise UserError("--keep changes a free graph: add --parents free")
 
     @property
     def rows(self) -> int:
@@ -153,31 +166,33 @@ class Markov(Task):
         if self.parents == "free":
             rng = np.random.default_rng(0)
             drawn = [np.sort(rng.choice(t, K, replace=False))[::-1] for t in range(K, L)]
-            free = np.array([EQ_D1]) - 1 if (self.n, L) == (2, 41) else np.array(drawn).T
             kept = rng.permutation(L - K) < self.keep * (L - K)
-            parents[:, K:L] = np.where(kept, parents[:, K:L], free)
+            if (self.n, L) == (2, 41):  # the one free graph that the paper prints
+                drawn = [np.array([parent - 1]) for parent in EQ_D1]
+            parents[:, K:L] = np.where(kept, parents[:, K:L], np.transpose(drawn))
         parents[:, :K] = -1  # the roots
         parents[:, L:][parents[:, L:] < L] = -1  # the query is read with itself, not the context
         return parents
 
     def row(self, tokens: Array) -> Array:
-        """The table row for parent tokens (K, ...), nearest first: digits in base `vocab`."""
+        """The table row for parent tokens (K, ...), nearest first. (2, 1) is 2 + 1 * vocab."""
         return np.sum([token * self.vocab**k for k, token in enumerate(tokens)], axis=0)
 
     def stationary(self, table: Array) -> Array:
         """(B, vocab): how often each symbol occurs in the long run of a table (B, rows, vocab)."""
+        # A state is a row's n - 1 tokens. The next state adds a symbol and drops the oldest.
         state, symbol = np.arange(self.rows)[:, None], np.arange(self.vocab)
-        chain = np.full((self.rows, self.rows, len(table)), 1e-100)  # the floor joins all states
+        chain = np.full((self.rows, self.rows, len(table)), 1e-100)  # (from, to, B), never quite 0
         chain[state, (state * self.vocab + symbol) % self.rows] += table.transpose(1, 2, 0)
         # These chains are nearly deterministic, which defeats solvers and matrix powers. The
-        # Grassmann-Taksar-Heyman elimination removes one state at a time and never subtracts.
-        for k in range(self.rows - 1, 0, -1):
-            gone = slice(k + 1, None)  # add the detours through the states removed so far
+        # Grassmann-Taksar-Heyman elimination never subtracts, and so loses no digits.
+        for k in range(self.rows - 1, 0, -1):  # remove the states one by one
+            gone = slice(k + 1, None)  # add the detours through those removed so far
             chain[k, :k] += np.einsum("gb,gsb->sb", chain[k, gone], chain[gone, :k])
             chain[:k, k] += np.einsum("sgb,gb->sb", chain[:k, gone], chain[gone, k])
             chain[:k, k] /= chain[k, :k].sum(0)
         mass = np.ones((self.rows, len(table)))
-        for k in range(1, self.rows):
+        for k in range(1, self.rows):  # put them back, each with the mass that flows into it
             mass[k] = (mass[:k] * chain[:k, k]).sum(0)
             mass[: k + 1] /= mass[: k + 1].sum(0)
         return mass.reshape(-1, self.vocab, len(table)).sum(0).T
@@ -186,10 +201,10 @@ class Markov(Task):
         K, L, each = self.n - 1, self.context, np.arange(batch_size)
         table = rng.dirichlet([self.alpha] * self.vocab, (batch_size, self.rows))
         parts = np.array_split(table, 1 + batch_size * self.rows**2 // 2**21)  # to bound memory
-        mu = np.concatenate([self.stationary(part) for part in parts])
-        x = np.empty((L + K, batch_size), dtype=np.int64)
+        roots = np.concatenate([self.stationary(part) for part in parts])
+        x = np.empty((L + K, batch_size), dtype=np.int64)  # (T, B)
         for t, parents in enumerate(self.graph().T[:L]):
-            x[t] = draw(rng, mu if t < K else table[each, self.row(x[parents])])
+            x[t] = draw(rng, roots if t < K else table[each, self.row(x[parents])])
         x[L:] = rng.integers(self.vocab, size=(K, batch_size))
         query = self.row(x[L:][::-1])
         truth = table[each, query]
@@ -214,7 +229,7 @@ class Markov(Task):
         return (self.counts(batch) + self.alpha).log().log_softmax(-1)
 
     def metrics(self, output: Tensor, batch: Batch) -> dict[str, Tensor]:
-        """Appendix C. Its accuracy is the chance that a *sampled* prediction is right."""
+        """Eq. C.1. Its accuracy is the chance that a *sampled* prediction is right."""
         log_p, log_ideal = output.log_softmax(-1), self.ideal(batch)
         return {
             "accuracy": (log_p.exp() * batch.target).sum(-1),
@@ -236,19 +251,17 @@ class Markov(Task):
         )
 
 
-# Eq. D.1: the parents of positions 2 to 41, counting from 1.
-EQ_D1 = (1, 2, 3, 1, 4, 4, 7, 8, 2, 4, 10, 3, 4, 6, 14, 9, 4, 1, 19, 14,
-         21, 4, 17, 15, 25, 10, 8, 18, 5, 1, 21, 21, 9, 17, 11, 34, 30, 20, 18, 9)  # fmt: skip
-
-
 def draw(rng: Generator, probabilities: Array) -> Array:
-    """One symbol from each row of (B, vocab)."""
+    """One symbol from each row of (B, vocab): how many running totals a random number passes."""
     return (rng.random(len(probabilities)) > probabilities.T[:-1].cumsum(0)).sum(0)
 
 
 def transfer_paper(steps: int) -> dict[str, Any]:
     """Transfer, Appendix A. Each of its "steps" is 128 batches."""
     return dict(steps=128 * steps, lr=5e-4, weight_decay=0.01, labels="sampled", eval_every=1024)
+
+
+# Regression --------------------------------------------------------------------------------------
 
 
 @dataclass
@@ -310,12 +323,18 @@ class Regression(Task):
         return "\n".join([*lines, f"x = {x[-1]}   y = ?   (the answer is {batch.y[0, 0, 0]:.2f})"])
 
 
+# Modular exponentials ----------------------------------------------------------------------------
+# A shot is one (x, y) pair. An m-m-n curriculum has three blocks of shots: m of a^x and m of b^x,
+# the subtasks, then n of the composite b^(a^x). With m = 0 it is called vanilla.
+
+
 @dataclass
 class Modexp(Task):
     """Predict a^x, b^x and then b^(a^x) mod P, for an (a, b) that is new in every sequence."""
 
     p: int = flag(59, "the prime modulus", 5, 1000)
     curriculum: str = flag("10-10-4", "examples of a^x, b^x and b^(a^x); vanilla is 0-0-24")
+    hard_pairs: int = flag(0, "training pairs with the hard a = (P + 1) / 2; 0 for the usual 80%")
     test_pairs: list[tuple[int, int]] = field(default_factory=list, repr=False)
 
     # A mismatch split is the test split, but its subtask blocks show another a, b, or both.
@@ -332,21 +351,33 @@ class Modexp(Task):
         self.curriculum = f"{m}-{m}-{n}"
         if max(m, n) > p:
             raise UserError(f"--curriculum {m}-{m}-{n}: a block has at most --p {p} distinct x's")
-        self.power, self.inner = powers(p, p), powers(p, p - 1)  # b^e mod P needs only e mod P - 1
-        self.roots = np.flatnonzero((self.power[:, 1:] == 1).sum(1) == 1)  # the primitive roots
+        self.power = np.array([[pow(g, e, p) for e in range(p)] for g in range(p)], np.int64)
+        # b^e mod P depends only on e mod P - 1, so that is all the composite needs of a^x.
+        self.inner = np.array([[pow(g, e, p - 1) for e in range(p)] for g in range(p)], np.int64)
+        # a and b are primitive roots: their powers visit all of 1 to P - 1, and so 1 only once.
+        self.roots = np.flatnonzero((self.power[:, 1:] == 1).sum(1) == 1)
         self.pairs = [(a, b) for a in self.roots.tolist() for b in self.roots.tolist()]
         held_out = {(a, b) for a, b in self.test_pairs or self.hold_out()}
         if not held_out < set(self.pairs):
             raise UserError(f"the test pairs must be some of the pairs of primitive roots of {p}")
         self.test_pairs = sorted(held_out)
         self.train_pairs = [pair for pair in self.pairs if pair not in held_out]
+        hard = sum(2 * a == p + 1 for a, _ in self.train_pairs)
+        if self.hard_pairs not in (0, hard):
+            raise UserError(f"--hard-pairs: this split has {hard} with a = {(p + 1) // 2}: drop it")
 
     def hold_out(self) -> list[tuple[int, int]]:
         """A fixed 20% of the pairs. Sparing one per root leaves every a and b in training."""
         rng = np.random.default_rng(0)
         spared = set(zip(self.roots, rng.permutation(self.roots), strict=True))
         others = [pair for pair in self.pairs if pair not in spared]
-        return [others[i] for i in rng.permutation(len(others))[: round(0.2 * len(self.pairs))]]
+        others = [others[i] for i in rng.permutation(len(others))]
+        test = others[: round(0.2 * len(self.pairs))]
+        if self.hard_pairs:  # Appendix B.3. 30^x mod 58 is always 30, but for x = 0.
+            hard = [(a, b) for a, b in others if 2 * a == self.p + 1]
+            test = [pair for pair in test if pair not in hard]
+            test += hard[: max(0, len(self.roots) - self.hard_pairs)]
+        return test
 
     @property
     def blocks(self) -> Array:
@@ -367,7 +398,9 @@ class Modexp(Task):
 
     def answer(self, block: Any, a: Any, b: Any, x: Any) -> Array:
         """a^x, b^x or b^(a^x) mod P, according to the block. The arguments broadcast."""
-        return self.power[np.where(block == 0, a, b), np.where(block == 2, self.inner[a, x], x)]
+        base = np.where(block == 0, a, b)
+        exponent = np.where(block == 2, self.inner[a, x], x)
+        return self.power[base, exponent]
 
     def sample(self, rng: Generator, batch_size: int, split: str = "train") -> Batch:
         pairs = self.train_pairs if split == "train" else self.test_pairs
@@ -379,7 +412,7 @@ class Modexp(Task):
             block = rng.integers(3, size=(batch_size, 1))
         shown_a = self.other_root(rng, a) if split in ("mismatch", "mismatch-a") else a
         shown_b = self.other_root(rng, b) if split in ("mismatch", "mismatch-b") else b
-        a, b = np.where(block == 2, a, shown_a), np.where(block == 2, b, shown_b)
+        a, b = np.where(block == 2, a, shown_a), np.where(block == 2, b, shown_b)  # (B, A) each
         y = self.answer(block, a, b, x)
         latents = dict(a=a, b=b, x=x, y=y, block=block)
         latents["inner"] = np.where(block == 0, y, self.inner[a, x])  # a^x, as its block needs it
@@ -399,12 +432,12 @@ class Modexp(Task):
 
     def ideal(self, batch: Batch) -> Tensor:
         """The pairs that agree with every example so far vote. If none does, all vote again."""
-        every_pair, blocks = np.array(self.pairs).T, self.blocks
+        every_pair, blocks = np.array(self.pairs).T, batch.latents["block"]
         votes = np.zeros((*batch.y.shape, self.p), dtype=np.float32)
         for i, sequence in enumerate(batch.x.view(len(votes), -1, 2).tolist()):
             voters = every_pair
             for shot, (x, y) in enumerate(sequence):
-                guess = self.answer(blocks[shot], voters[0], voters[1], x)
+                guess = self.answer(blocks[i, shot], voters[0], voters[1], x)
                 votes[i, shot] = np.bincount(guess, minlength=self.p) / len(guess)
                 voters = voters[:, guess == y] if votes[i, shot, y] else every_pair
         return torch.from_numpy(votes).log_()
@@ -424,14 +457,6 @@ class Modexp(Task):
         )
 
 
-def powers(size: int, modulus: int) -> Array:
-    """table[g, e] = g^e mod modulus, reduced at every step so that nothing overflows."""
-    table = np.ones((size, size), dtype=np.int64)
-    for e in range(1, size):
-        table[:, e] = table[:, e - 1] * np.arange(size) % modulus
-    return table
-
-
 def columns(lines: Mapping[str, Any]) -> str:
     return "\n".join(f"{k:9}" + " ".join(f"{v:2.4g}" for v in row) for k, row in lines.items())
 
@@ -445,7 +470,7 @@ def option(name: str) -> str:
 
 def convert(f: Field, value: Any) -> Any:
     """The value as the field's type, however it was typed: 1e4, 10_000, Diag."""
-    kind: type = type(f.default)
+    kind: type = f.type if isinstance(f.type, type) else type(f.default)
     text, choices = str(value).strip(), f.metadata.get("choices", "")
     if kind in (int, float):
         low, high = f.metadata.get("low", -1e9), f.metadata.get("high", 1e9)
@@ -494,8 +519,8 @@ class Parser(argparse.ArgumentParser):
         text = f"{help} [{choices[0]}]"
         self.add_argument(name, default=choices[0], type=str.lower, choices=choices, help=text)
 
-    def add_settings(self, title: str, cls: type[Settings], defaults: Mapping[str, Any]) -> None:
-        group = self.add_argument_group(title.rstrip("."))
+    def add_settings(self, cls: type[Settings], defaults: Mapping[str, Any]) -> None:
+        group = self.add_argument_group(f"{cls.__name__.lower()}: {cls.__doc__}".rstrip("."))
         for f in cls.flags():
             default = defaults.get(f.name, f.default)
             text = f"{f.metadata.get('help', '')} [{default}]".replace("%", "%%")
@@ -506,24 +531,19 @@ class Parser(argparse.ArgumentParser):
             )
 
     def read_command(self, argv: list[str], commands: Sequence[type[Settings]]) -> Any:
-        """Add the choice of a command, then the chosen class's flags, and build that class."""
+        """The command that the first word names, built from its own flags."""
         known = {cls.__name__.lower(): cls for cls in commands}
         self.add_argument("command", type=str.lower, choices=known, help="each has its own --help")
-        if not argv or argv[0].lower() not in known:
-            self.parse_args(argv[:1])  # prints the help, or refuses
-        cls = known[argv[0].lower()]
-        self.add_settings(f"{argv[0]}: {cls.__doc__}", cls, {})
-        return cls(**typed(cls, self.peek(argv)))
+        return self.build(argv, known[self.parse_known_args(argv[:1])[0].command])
 
     def read_task(self, argv: list[str]) -> Task:
-        """Add --task, then the chosen task's own flags, and build the task they describe."""
+        """The task that --task names, built from its own flags."""
         self.add_choice("--task", list(TASKS), "what to learn")
-        cls = TASKS[self.peek(argv).task]
-        self.add_settings(f"{cls.__name__.lower()}: {(cls.__doc__ or '').strip()}", cls, {})
-        try:
-            return cls(**typed(cls, self.peek(argv)))
-        except ValueError as error:
-            raise UserError(error) from None
+        return self.build(argv, TASKS[self.peek(argv).task])
+
+    def build(self, argv: list[str], cls: type[Settings]) -> Any:
+        self.add_settings(cls, {})
+        return cls(**typed(cls, self.peek(argv)))
 
     def peek(self, argv: list[str]) -> argparse.Namespace:
         """The flags known so far. --help waits until all have been added."""

@@ -263,6 +263,15 @@ def test_modexp_split(p):
         assert set(zip(latents["a"][:, 0], latents["b"][:, 0], strict=True)) <= set(pairs)
 
 
+@pytest.mark.parametrize("count", [1, 4, 21, 28])
+def test_hard_pairs_change_the_split_only_at_30(count):
+    usual, task = Modexp(), Modexp(hard_pairs=count)
+    assert [a for a, _ in task.train_pairs].count(30) == count
+    assert {a for a, _ in set(task.test_pairs) ^ set(usual.test_pairs)} <= {30}
+    assert {b for _, b in task.train_pairs} == set(usual.roots)
+    assert {pow(30, x, 58) for x in range(1, 59)} == {30}
+
+
 def test_vanilla_mixes_two_to_one_in_training_only():
     task = Modexp(curriculum="0-0-24")
     batch = task.sample(rng(), 3000)
@@ -286,6 +295,12 @@ def test_mismatch_changes_only_the_subtasks(split, changed):
     for i in range(50):
         a, b, x = (int(other.latents[k][i, shot]) for k, shot in [("a", 0), ("b", 10), ("x", 20)])
         assert other.latents["composed"][i, 20] == pow(b, a**x, 59)
+
+
+def test_the_ideal_solves_vanillas_single_exponentials_too():
+    task = Modexp(curriculum="0-0-24")
+    batch = task.sample(rng(), 200, "train")
+    assert (task.ideal(batch).argmax(-1) == batch.y)[:, -1].float().mean() > 0.95
 
 
 def test_modexp_ideal_against_a_vote_by_hand():
@@ -392,7 +407,7 @@ def test_circuits_explain_what_the_hooks_see(config):
     seen = {}
     model(x, hook=lambda layer, site, value: seen.setdefault((layer, site), value))
     attn = model.blocks[1].attn
-    h = attn.norm(seen[0, "resid"])[:, None]
+    h = model.blocks[1].norm(seen[0, "resid"])[:, None]
     scores = (h @ attn.W_QK @ h.mT).masked_fill(torch.ones(8, 8).triu(1).bool(), -math.inf)
     torch.testing.assert_close(seen[1, "pattern"], scores.softmax(-1))
     torch.testing.assert_close(seen[1, "z"] @ attn.O, seen[1, "pattern"] @ h @ attn.W_OV)
@@ -532,6 +547,14 @@ def test_batches_differ_by_step_and_seed_but_the_evaluation_set_does_not():
     assert len({row["ideal_loss"] for row in log("a") + log("b")}) == 1
 
 
+def test_the_last_snapshot_is_the_final_model():
+    tiny("--steps 13 --out run")  # not a multiple of the snapshots' spacing
+    assert [train.read(path).step for path in sorted(Path("run/snapshots").iterdir())][-2:] == [
+        12,
+        13,
+    ]
+
+
 def test_freeze():
     tiny("--freeze blocks.1.*,*.V --out run")
     before, after = weights("run/snapshots/step-0000000.pt"), weights("run")
@@ -629,7 +652,7 @@ def test_a_bad_checkpoint_is_refused_by_name(kind):
         ("--init a.pt --vocab 4", ["(3, 3", "(4, 4"]),
         ("--init a.pt --n 3 --save a.pt", ["a.pt holds another model"]),
         ("--init a --out a", ["another run"]),
-        ("--init a --save a/ckpt.pt", ["another model"]),
+        ("--init a --save a/ckpt.pt", ["own checkpoint"]),
         ("--out a --lr 1e-4 --resume", ["lr", "0.003", "0.0001"]),
         ("--out a --steps 8 --resume", ["steps", "6", "8"]),
         ("--out a --task regression", ["markov", "regression"]),
@@ -803,6 +826,9 @@ def test_kills_at_random_moments(flags):
         ("--task modexp --curriculum 10-10-0", "m-m-n"),
         ("--task modexp --p 7", "at most"),
         ("--task modexp --n 3", "--n"),
+        ("--task modexp --hard-pairs 29", "has 28 with a = 30"),
+        ("--task modexp --p 23 --hard-pairs 4", "has 0 with a = 12"),
+        ("--keep 0.5", "--parents free"),
         ("--task modexp --heads 5", "multiple"),
         ("--task modexp --width 4096 --layers 100", "limit"),
         ("--task modexp --eval-size 1e6", "limit"),
@@ -812,7 +838,7 @@ def test_kills_at_random_moments(flags):
         ("--width 32", "--arch standard"),
         ("--steps -1", "--steps"),
         ("--steps", "--steps"),
-        ("--out=", "--out"),
+        ("--out=", "--out: a path is empty"),
         ("--lr nan", "--lr"),
         ("--lr inf", "--lr"),
         ("--batch-size 0", "--batch-size"),
@@ -1127,7 +1153,7 @@ def test_patching_the_whole_stream_reproduces_the_donor(layer):
     torch.testing.assert_close(late[:, :5], model(x)[:, :5])
 
 
-def test_shots_against_a_count_by_hand(monkeypatch):
+def test_shots_against_a_count_by_hand(monkeypatch, capsys):
     y = torch.tensor([[0, 0, 0], [1, 1, 1], [1, 0, 1]])
     batch = Batch(y, y, torch.arange(3), None, latents={"a": np.array([[7] * 3, [7] * 3, [2] * 3])})
     guesses = torch.tensor([[1, 1, 0], [0, 1, 1], [1, 0, 0]])
@@ -1139,6 +1165,9 @@ def test_shots_against_a_count_by_hand(monkeypatch):
         {"a=7": [2, 1, 0], "others": [0, 0, 1]},
         {"a=7": [1, 1, 0], "others": [0, 0, 1]},
     ]
+    [[_, errors, _]] = probe.Shots(where="a=2-7, y=1", last=2)(None, Task(), batch)
+    assert np.array(errors["series"]["a=2-7, y=1"]).tolist() == [[[1, 2], [0, 1]]]
+    assert "a=2-7, y=1: 1 errors in 3 from shot 1" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("task", EVERY_TASK)
@@ -1174,15 +1203,15 @@ def test_the_order_of_learning_has_a_row_for_each_shot():
     rows = [dict(step=10 * i, loss=1, loss_by_shot=[i, 5, 7 - i]) for i in range(2)]
     panel = plots.curves({"a": [rows]})[-1]
     assert panel["values"].tolist() == [[0, 1], [5, 5], [7, 6]]
-    assert panel["range"]["extent"][:2] == [0, 10]
+    assert panel["extent"][:2] == [0, 10]
 
 
 def test_a_wild_first_evaluation_does_not_set_the_scale():
     def run(*losses):
         return [[dict(step=step, loss=loss) for step, loss in enumerate(losses)]]
 
-    assert "range" not in plots.curves({"a": run(90, 2, 1)})[0]
-    assert 4 < plots.curves({"a": run(90, 2, 1), "b": run(4, 3, 3)})[0]["range"]["top"] < 6
+    assert "limits" not in plots.curves({"a": run(90, 2, 1)})[0]
+    assert 4 < plots.curves({"a": run(90, 2, 1), "b": run(4, 3, 3)})[0]["limits"][1] < 6
 
 
 def test_picking_panels_and_overlaying_models(monkeypatch):

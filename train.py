@@ -3,7 +3,9 @@
     python train.py --task markov --n 2 --save ckpt.pt
     python train.py --task markov --n 3 --init ckpt.pt
 
-`--preset paper` is Appendix A of Transfer, or Sec. 2.2 of Curricula. To use a trained model:
+All the learning is in the sections Training and Evaluation. The later ones keep your files safe and
+set up the machine. `--preset paper` is Appendix A of Transfer, or Sec. 2.2 of Curricula.
+To use a trained model:
 
     model, task = train.load("ckpt.pt")
 """
@@ -47,6 +49,8 @@ MAX_NUMBERS = 500_000_000  # in a batch or the evaluation set: sequences x posit
 
 @dataclass
 class Architecture(Settings):
+    """The model."""
+
     arch: str = flag("standard", "Transfer's model, or Curricula's", choices="onehot standard")
     layers: int = flag(2, "blocks", 1, 128)
     heads: int = flag(2, "attention heads in a block", 1, 128)
@@ -68,6 +72,8 @@ class Architecture(Settings):
 
 @dataclass
 class Recipe(Settings):
+    """How it is trained."""
+
     steps: int = flag(2000, "optimiser updates")
     batch_size: int = flag(64, "sequences in an update", 1, 65_536)
     optimizer: str = flag("adamw", "muon leaves the embeddings to AdamW", choices="adamw muon")
@@ -84,13 +90,17 @@ class Recipe(Settings):
     def rate(self, step: int) -> float:
         """The learning rate of an update, counting from 0."""
         done = step / self.steps
-        cosine = (1 + math.cos(math.pi * done)) / 2
-        hold = min((step + 1) / 50, 1, (1 - done) / 0.2)
-        return self.lr * {"cosine": cosine, "hold": hold, "constant": 1}[self.schedule]
+        if self.schedule == "cosine":
+            return self.lr * (1 + math.cos(math.pi * done)) / 2
+        if self.schedule == "hold":  # up over 50 updates, and down over the last fifth
+            return self.lr * min((step + 1) / 50, 1, (1 - done) / 0.2)
+        return self.lr
 
 
 @dataclass
 class Machine(Settings):
+    """Where it is trained. These change only the speed and the rounding."""
+
     device: str = flag("auto", "cpu, cuda, cuda:1 or mps; auto is CUDA if there is one")
     threads: int = flag(0, "CPU threads; 0 lets torch choose", 0, 1024)
     compile: bool = flag(False, "use torch.compile, with CUDA graphs on a GPU")
@@ -115,6 +125,14 @@ class Run:
         model, recipe = asdict(self.model.config), asdict(self.recipe)
         return dict(task=task, model=model, recipe=recipe, source=self.source)
 
+    @property
+    def evaluation_due(self) -> bool:
+        return self.step % self.recipe.eval_every == 0 or self.step == self.recipe.steps
+
+    @property
+    def snapshot_due(self) -> bool:
+        return self.step == self.recipe.steps or self.step % math.ceil(self.recipe.steps / 10) == 0
+
 
 # Training ----------------------------------------------------------------------------------------
 
@@ -122,13 +140,25 @@ class Run:
 def train(run: Run, out: Path, compile: bool = False) -> None:
     """Train from run.step to the end, on the model's device, keeping the folder `out` current."""
     optimizers = make_optimizers(run)
-    network = wrap(run.model, compile)
-    with stop_requests() as asked_to_stop, recorder(run, optimizers, out) as record:
+    network = wrap(run.model, compile)  # the same weights, perhaps compiled or in several processes
+    test = held_out(run.task, run.recipe.eval_size)
+    reference = baselines(run.task, test)
+    began, saved = time.monotonic() - run.seconds, run.seconds
+    with locked(out), stop_requests() as asked_to_stop:
+        if run.log:
+            write_copies(run, out)
+        else:
+            record(run, out, test, reference)
         for batch in batches(run):
             update(run, network, optimizers, batch)
             run.step += 1
+            run.seconds = round(time.monotonic() - began, 2)
             stopping = asked_to_stop() and run.step < run.recipe.steps
-            record(stopping)
+            overdue = run.seconds > saved + SAVE_EVERY
+            if run.evaluation_due or run.snapshot_due or overdue or stopping:
+                run.moments = [optimizer.state_dict()["state"] for optimizer in optimizers]
+                record(run, out, test, reference)
+                saved = run.seconds
             if stopping:
                 raise UserError(f"stopped and saved at step {run.step}: add --resume to go on")
 
@@ -136,7 +166,7 @@ def train(run: Run, out: Path, compile: bool = False) -> None:
 def update(run: Run, network: Any, optimizers: list[torch.optim.Optimizer], batch: Batch) -> None:
     """One optimiser step. Nothing here waits for the GPU."""
     run.model.zero_grad()
-    size = slice_size(run.model, batch.x)
+    size = slice_size(run.model, batch.x)  # the slices' gradients add up to the batch's
     for x, y in zip(batch.x.split(size), batch.y.split(size), strict=True):
         losses = run.task.loss(network(x, batch.at), y)  # (B, A)
         ((losses * batch.weights).sum() / len(batch.x)).backward()
@@ -156,7 +186,7 @@ def batches(run: Run) -> Iterator[Batch]:
     first = run.step
     for step in range(first, run.recipe.steps):
         if step == first or step % ahead == 0:
-            rng = np.random.default_rng([run.recipe.seed, step // ahead, 1])
+            rng = np.random.default_rng([run.recipe.seed, step // ahead, 1])  # never held_out's
             many = run.task.sample(rng, ahead * size, "train")
             labels = many.target if run.recipe.labels == "soft" else many.y
             x, y, at, weights = (
@@ -164,21 +194,28 @@ def batches(run: Run) -> Iterator[Batch]:
                 for tensor in (many.x, labels, many.at, many.weights)
             )
         start = step % ahead * size
-        mine = slice(start + rank, start + size, ranks)
+        mine = slice(start + rank, start + size, ranks)  # a lone process takes them all
         yield Batch(x[mine], y[mine], at, weights)
 
 
-def slice_size(model: Transformer, x: Tensor) -> int:
-    """How many sequences to run at once. A CPU is fastest on slices that fit in its cache."""
-    room = 2**18 if model.unembed.device.type == "cpu" else 2**24
-    return math.ceil(len(x) / math.ceil(len(x) * x.shape[1] * model.config.d_model / room))
-
-
-def wrap(model: nn.Module, compile: bool) -> Any:
-    """What the loop calls. Checkpoints hold the bare model, so no wrapper ends up in one."""
-    if dist.is_initialized():  # under torchrun: average the gradients of all processes
-        model = nn.parallel.DistributedDataParallel(model)
-    return torch.compile(model, mode="reduce-overhead", dynamic=False) if compile else model
+def make_optimizers(run: Run) -> list[torch.optim.Optimizer]:
+    recipe, weights = run.recipe, dict(run.model.named_parameters())
+    for name in matching(recipe.freeze, weights):
+        weights[name].requires_grad_(False)
+    if not (trained := [weight for weight in weights.values() if weight.requires_grad]):
+        raise UserError("--freeze leaves nothing to train")
+    for_muon = set(run.model.blocks.parameters() if recipe.optimizer == "muon" else [])
+    optimizers = [
+        Muon([w for w in trained if w in for_muon], recipe.weight_decay),  # idle if it has none
+        torch.optim.AdamW(
+            [{"params": [w for w in trained if w not in for_muon]}],
+            weight_decay=recipe.weight_decay,
+            fused=True,
+        ),
+    ]
+    for optimizer, state in zip(optimizers, run.moments, strict=False):
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+    return optimizers
 
 
 def matching(patterns: str, names: Collection[str]) -> list[str]:
@@ -189,26 +226,6 @@ def matching(patterns: str, names: Collection[str]) -> list[str]:
             raise UserError(f"{pattern} matches none of the weights: {' '.join(names)}")
         found += fitting
     return found
-
-
-def make_optimizers(run: Run) -> list[torch.optim.Optimizer]:
-    recipe, weights = run.recipe, dict(run.model.named_parameters())
-    for name in matching(recipe.freeze, weights):
-        weights[name].requires_grad_(False)
-    if not (trained := [weight for weight in weights.values() if weight.requires_grad]):
-        raise UserError("--freeze leaves nothing to train")
-    hidden = set(run.model.blocks.parameters() if recipe.optimizer == "muon" else [])
-    optimizers = [
-        Muon([w for w in trained if w in hidden], recipe.weight_decay),
-        torch.optim.AdamW(
-            [{"params": [w for w in trained if w not in hidden]}],
-            weight_decay=recipe.weight_decay,
-            fused=True,
-        ),
-    ]
-    for optimizer, state in zip(optimizers, run.moments, strict=False):
-        optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
-    return optimizers
 
 
 class Muon(torch.optim.Optimizer):
@@ -244,32 +261,6 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     return g.view_as(matrices)
 
 
-def world() -> tuple[int, int]:
-    """This process's rank, and the number of processes."""
-    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-
-
-@contextlib.contextmanager
-def stop_requests() -> Iterator[Callable[[], bool]]:
-    """Turn Ctrl-C and SIGTERM into a question that the loop can ask between two updates."""
-    stop, handlers = torch.zeros(1), {}
-    if threading.current_thread() is threading.main_thread():
-        for number in (signal.SIGINT, signal.SIGTERM):
-            handlers[number] = signal.signal(number, lambda *_: stop.fill_(1))
-
-    def asked_to_stop() -> bool:
-        votes = stop.clone()
-        if dist.is_initialized():  # all processes must stop at the same step
-            dist.all_reduce(votes)
-        return bool(votes)
-
-    try:
-        yield asked_to_stop
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-
-
 # Evaluation --------------------------------------------------------------------------------------
 
 
@@ -301,7 +292,7 @@ def mean_attention(model: Transformer, x: Tensor) -> Tensor:
 
 
 def causal_matrices(graph: np.ndarray) -> Tensor:
-    """(K, T, S): the paper's M^k, with a 1 where s is the k-th parent of t."""
+    """(K, T, S): the paper's name for M^k, which is 1 where s is the k-th parent of t."""
     return torch.tensor(graph[..., None] == np.arange(graph.shape[1])).float()
 
 
@@ -341,50 +332,26 @@ def baselines(task: Task, test: Batch) -> dict[str, float]:
 # The run folder and checkpoints ------------------------------------------------------------------
 
 
-@contextlib.contextmanager
-def recorder(run: Run, optimizers: list[torch.optim.Optimizer], out: Path) -> Iterator[Callable]:
-    """Yield record(stopping), which evaluates, saves and reports whenever one of them is due."""
-    if world()[0] > 0:
-        yield lambda stopping: None
-        return
-    recipe, test = run.recipe, held_out(run.task, run.recipe.eval_size)
-    reference, snapshot_every = baselines(run.task, test), max(1, math.ceil(recipe.steps / 10))
-    began, saved_at = time.monotonic() - run.seconds, run.seconds
+def record(run: Run, out: Path, test: Batch, reference: dict[str, float]) -> None:
+    """Evaluate if that is due, save, and report. A model that has diverged is never saved."""
+    metrics = evaluate(run.model, run.task, test) if run.evaluation_due else {}
+    outputs = predict(run.model, test.x[:64], test.at)  # finite weights can still overflow
+    if not (math.isfinite(metrics.get("loss", outputs.sum())) and is_finite(run.model)):
+        raise UserError(f"diverged by step {run.step}: lower --lr. {out} has the last good save")
+    if metrics:
+        clock = dict(step=run.step, sequences=run.step * run.recipe.batch_size, seconds=run.seconds)
+        run.log += json.dumps(clock | metrics | reference) + "\n"
+    save(run, out / "ckpt.pt", resumable=True)
+    write_copies(run, out)
+    say(progress(run, metrics, reference))
 
-    def write_views() -> None:
-        """ckpt.pt is the run. The other files are copies of its parts, and can be made again."""
-        write(out / "config.json", json.dumps({"format": FORMAT} | run.settings()).encode())
-        write(out / "log.jsonl", run.log.encode())
-        if run.step % snapshot_every == 0:
-            save(run, out / "snapshots" / f"step-{run.step:07}.pt")
 
-    def record(stopping: bool) -> None:
-        nonlocal saved_at
-        step, run.seconds = run.step, round(time.monotonic() - began, 2)
-        evaluating = step % recipe.eval_every == 0 or step == recipe.steps
-        overdue = run.seconds - saved_at > SAVE_EVERY
-        if not (evaluating or overdue or stopping or step % snapshot_every == 0):
-            return
-        metrics = evaluate(run.model, run.task, test) if evaluating else {}
-        outputs = predict(run.model, test.x[:64], test.at)  # finite weights can still overflow
-        if not (math.isfinite(metrics.get("loss", outputs.sum())) and is_finite(run.model)):
-            raise UserError(f"diverged by step {step}: lower --lr. {out} has the last good save")
-        if evaluating:
-            clock = dict(step=step, sequences=step * recipe.batch_size, seconds=run.seconds)
-            run.log += json.dumps(clock | metrics | reference) + "\n"
-        run.moments = [optimizer.state_dict()["state"] for optimizer in optimizers]
-        save(run, out / "ckpt.pt", resumable=True)
-        write_views()
-        saved_at = run.seconds
-        if evaluating or overdue:
-            say(progress(run, metrics, reference))
-
-    with locked(out):
-        if run.log:
-            write_views()
-        else:
-            record(stopping=False)
-        yield record
+def write_copies(run: Run, out: Path) -> None:
+    """ckpt.pt is the run. The other files are copies of its parts, and can be made again."""
+    write(out / "config.json", json.dumps({"format": FORMAT} | run.settings()).encode())
+    write(out / "log.jsonl", run.log.encode())
+    if run.snapshot_due:
+        save(run, out / "snapshots" / f"step-{run.step:07}.pt")
 
 
 def progress(run: Run, metrics: dict[str, Any], reference: dict[str, float]) -> str:
@@ -394,14 +361,9 @@ def progress(run: Run, metrics: dict[str, Any], reference: dict[str, float]) -> 
     if words:  # the loss comes first
         bounds = [f"{name.removesuffix('_loss')} {value:.3f}" for name, value in reference.items()]
         words[0] += f" ({', '.join(bounds)})"
-    return "  ".join([f"step {run.step:>5}/{run.recipe.steps}", f"ETA {eta}", *words])
-
-
-def say(text: str) -> None:
-    """Print from the first process only, whatever the terminal's encoding."""
-    if world()[0] == 0:
-        encoding = sys.stdout.encoding or "utf-8"
-        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    return "  ".join(
+        [f"step {run.step:>5}/{run.recipe.steps}", f"ETA {eta}", *(words or ["saved"])]
+    )
 
 
 @contextlib.contextmanager
@@ -410,7 +372,7 @@ def locked(folder: Path) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
     with open(folder / ".lock", "w") as file:
         try:
-            if sys.platform != "win32":
+            if sys.platform != "win32" and world()[0] == 0:
                 import fcntl
 
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -423,6 +385,8 @@ def locked(folder: Path) -> Iterator[None]:
 
 def write(path: Path, data: bytes) -> None:
     """The one writer. Whatever happens, `path` holds all of the old data or all of the new."""
+    if world()[0] > 0:  # under torchrun, the first process writes for all
+        return
     partial = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -503,6 +467,79 @@ def check_fit(config: Config, task: Task) -> None:
         raise UserError(f"{task} needs (inputs, outputs, positions) {task.shape}, not {sizes}")
 
 
+# The machine -------------------------------------------------------------------------------------
+
+
+def set_up(machine: Machine) -> torch.device:
+    """Choose the device, and prove that it and the compiler work before any training."""
+    torch.set_flush_denormal(True)  # sharp attention is full of tiny floats, which slow CPUs down
+    torch.set_num_threads(machine.threads or torch.get_num_threads())
+    name = machine.device.lower()
+    if name in ("auto", "cuda") and torch.cuda.is_available():
+        name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+    try:
+        one = torch.ones(1, device="cpu" if name == "auto" else name)
+        one.item()
+    except Exception:
+        raise UserError(f"--device {name} is not available here: try --device cpu") from None
+    if one.is_cuda:
+        torch.cuda.set_device(one.device)
+        torch.set_float32_matmul_precision("high")  # TF32 on the GPUs that have it
+    try:
+        if machine.compile:
+            torch.compile(lambda x: x + 1)(one)
+    except Exception:
+        raise UserError("--compile needs a C++ compiler, or Triton on a GPU: drop it") from None
+    return one.device
+
+
+def slice_size(model: Transformer, x: Tensor) -> int:
+    """How many sequences to run at once. A CPU is fastest on slices that fit in its cache."""
+    room = 2**18 if model.unembed.device.type == "cpu" else 2**24
+    slices = math.ceil(len(x) * x.shape[1] * model.config.d_model / room)
+    return math.ceil(len(x) / slices)
+
+
+def wrap(model: nn.Module, compile: bool) -> Any:
+    """What the loop calls. Checkpoints hold the bare model, so no wrapper ends up in one."""
+    if dist.is_initialized():  # under torchrun: average the gradients of all processes
+        model = nn.parallel.DistributedDataParallel(model)
+    return torch.compile(model, mode="reduce-overhead", dynamic=False) if compile else model
+
+
+def world() -> tuple[int, int]:
+    """This process's rank, and the number of processes."""
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+
+@contextlib.contextmanager
+def stop_requests() -> Iterator[Callable[[], bool]]:
+    """Turn Ctrl-C and SIGTERM into a question that the loop can ask between two updates."""
+    stop, handlers = torch.zeros(1), {}
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGINT, signal.SIGTERM):
+            handlers[number] = signal.signal(number, lambda *_: stop.fill_(1))
+
+    def asked_to_stop() -> bool:
+        votes = stop.clone()
+        if dist.is_initialized():  # all processes must stop at the same step
+            dist.all_reduce(votes)
+        return bool(votes)
+
+    try:
+        yield asked_to_stop
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def say(text: str) -> None:
+    """Print from the first process only, whatever the terminal's encoding."""
+    if world()[0] == 0:
+        encoding = sys.stdout.encoding or "utf-8"
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
 # The command line --------------------------------------------------------------------------------
 
 
@@ -547,7 +584,7 @@ def default_folder(task: Task, args: argparse.Namespace) -> Path:
     if args.preset != "quick":
         words.append(args.preset)
     if args.init:
-        words.append(f"from-{args.init.stem}")
+        words.append(f"from-{args.init.name.removesuffix('.pt')}")
     return Path("runs", re.sub(r"[^\w.-]", "_", "-".join([args.task, *words]))[:200])
 
 
@@ -555,7 +592,7 @@ def difference(old: Any, new: Any, name: str = "") -> str:
     """The first setting that differs between two runs, in words, or "" if none does."""
     if isinstance(old, dict):
         return next(filter(None, (difference(old[key], new[key], key) for key in old)), "")
-    return "" if old == new else f"{name} is {old!r:.40} there and {new!r:.40} here"
+    return "" if old == new else f"{name} is {old!r:.90} there and {new!r:.90} here"
 
 
 def reopen(run: Run, out: Path, resume: bool) -> Run:
@@ -580,33 +617,12 @@ def check_save(run: Run, path: Path) -> None:
         raise UserError(f"--save {path} is a folder: name a file")
     if path.exists():
         old = read(path)
-        if change := difference(old.settings(), run.settings()) or (old.log and "a run's own"):
+        if old.log:
+            raise UserError(f"--save {path} is a run's own checkpoint: name a new file")
+        if change := difference(old.settings(), run.settings()):
             raise UserError(f"--save {path} holds another model ({change}): name a new file")
     path.parent.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=path.parent).close()
-
-
-def set_up(machine: Machine) -> torch.device:
-    """Choose the device, and prove that it and the compiler work before any training."""
-    torch.set_flush_denormal(True)  # sharp attention is full of tiny floats, which slow CPUs down
-    torch.set_num_threads(machine.threads or torch.get_num_threads())
-    name = machine.device.lower()
-    if name in ("auto", "cuda") and torch.cuda.is_available():
-        name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
-    try:
-        one = torch.ones(1, device="cpu" if name == "auto" else name)
-        one.item()
-    except Exception:
-        raise UserError(f"--device {name} is not available here: try --device cpu") from None
-    if one.is_cuda:
-        torch.cuda.set_device(one.device)
-        torch.set_float32_matmul_precision("high")  # TF32 on the GPUs that have it
-    try:
-        if machine.compile:
-            torch.compile(lambda x: x + 1)(one)
-    except Exception:
-        raise UserError("--compile needs a C++ compiler, or Triton on a GPU: drop it") from None
-    return one.device
 
 
 def plan(argv: list[str]) -> tuple[Task, argparse.Namespace]:
@@ -620,7 +636,7 @@ def plan(argv: list[str]) -> tuple[Task, argparse.Namespace]:
     parser.add_argument("--resume", action="store_true", help="go on, if this command was stopped")
     preset = task.preset(parser.peek(argv).preset)
     for settings in (Architecture, Recipe, Machine):
-        parser.add_settings(settings.__name__.lower(), settings, preset)
+        parser.add_settings(settings, preset)
     args = parser.parse_args(argv)
     args.out = args.out or default_folder(task, args)
     if args.save:
@@ -652,7 +668,7 @@ def main(argv: list[str]) -> None:
         say(f"Starting at step {run.step}. A long plateau before the loss drops is normal.")
     run.model.to(device)
     train(run, out, machine.compile)
-    if args.save and world()[0] == 0:
+    if args.save:
         check_save(run, args.save)  # again, as hours may have passed
         save(run, args.save)
         say(f"Saved the model as {args.save}.")

@@ -83,6 +83,11 @@ class Report(Settings):
 
     share: float = flag(0.5, "the goal, as a share of the way from chance to the ideal loss", 0, 1)
 
+    def __call__(self, folders: list[Path]) -> list[list[Panel]]:
+        runs = plots.by_name(folders, plots.read_log)
+        self.summarise(runs)
+        return plots.grid(plots.curves(runs))
+
     def summarise(self, runs: dict[str, list[Log]]) -> None:
         print(f"== median (each seed); the goal is {self.share:.0%} of the way to the ideal loss")
         for name, seeds in runs.items():
@@ -102,7 +107,7 @@ class Compare(Report):
     seeds: str = flag("0,1,2", "every run is repeated with these seeds")
     runs: str = flag("runs", "where the run folders go")
 
-    def __call__(self, sources: list[str], flags: list[str]) -> list[Panel]:
+    def run(self, sources: list[str], flags: list[str]) -> list[Panel]:
         target = Arm(self.target, flags)
         arms = [Arm(source, flags) for source in dict.fromkeys(sources)]
         seeds = [train.Recipe(seed=seed).seed for seed in re.findall(r"[^\s,]+", self.seeds)]
@@ -129,7 +134,8 @@ class Compare(Report):
                 lines["share of parent edges in common"] = f"{shared:.2f}"
                 points.append((shared, [min(slow, budget) / n for n in fast]))
             show(f"from {arm.text}, against scratch", lines)
-        return plots.titled(self.target, plots.curves(targets) + by_similarity(points))
+        ylabel = "speed-up" if slow < math.inf else "least speed-up: scratch never gets there"
+        return plots.titled(self.target, plots.curves(targets) + by_similarity(points, ylabel))
 
 
 class Arm:
@@ -156,12 +162,12 @@ class Arm:
         return logs
 
 
-def by_similarity(points: list[tuple[float, list[float]]]) -> list[Panel]:
+def by_similarity(points: list[tuple[float, list[float]]], ylabel: str) -> list[Panel]:
     if len({shared for shared, _ in points}) < 2:
         return []
     shares, speed_ups = zip(*sorted(points), strict=True)
     series = {"fine-tuned": [(shares, seed) for seed in zip(*speed_ups, strict=True)]}
-    labels = dict(xlabel="share of parent edges in common", ylabel="speed-up")
+    labels = dict(xlabel="share of parent edges in common", ylabel=ylabel)
     return [dict(kind="lines", series=series, levels={"scratch": 1}, **labels)]
 
 
@@ -184,8 +190,11 @@ def position_block(model: Transformer, length: int) -> Tensor:
 class Circuits(Settings):
     """Figs. 1 to 3: the first layer's QK circuits beside the true graph, and the last OV."""
 
+    def __call__(self, paths: list[Path]) -> list[list[Panel]]:
+        return list(map(self.row, plots.line_names(paths), paths))
+
     @torch.no_grad()
-    def __call__(self, name: str, path: Path) -> list[Panel]:
+    def row(self, name: str, path: Path) -> list[Panel]:
         model, task = train.load(path)
         graph, test = graph_of(task), train.held_out(task, 1000)
         scores = train.parent_attention(model, test.x, graph)
@@ -205,7 +214,7 @@ class Circuits(Settings):
         labels = dict(xlabel="output", ylabel="input attended to")
         row.append(dict(kind="heatmap", title="last OV, all heads", values=copying, **labels))
         if metrics := task.metrics(train.predict(model, test.x, test.at), test):
-            key, values = metrics.popitem()
+            key, values = metrics.popitem()  # the last one: for Markov, the cosine to Eq. 3.1
             values = values.float().flatten()
             lines[key] = f"mean {values.mean():.3f}, median {values.median():.3f}"
             row.append(dict(kind="histogram", series={key: values}, xlabel=key, ylabel="answers"))
@@ -227,7 +236,13 @@ def circuits_of(model: Transformer) -> dict[str, Tensor]:
 class Drift(Settings):
     """How far each circuit turns during a run, and the FFN norms of Eq. C.3 (Fig. 4)."""
 
-    def __call__(self, folder: Path) -> Log:
+    def __call__(self, folders: list[Path]) -> list[list[Panel]]:
+        runs = plots.by_name(folders, self.measure)
+        for name, seeds in runs.items():
+            show(name, finals(seeds))
+        return plots.grid(plots.curves(runs))
+
+    def measure(self, folder: Path) -> Log:
         runs = [train.read(file) for file in sorted(folder.glob("snapshots/*.pt"))]
         if not runs:
             raise UserError(f"{folder} has no snapshots: name a run folder that train.py made")
@@ -266,14 +281,14 @@ class Graft(Settings):
         # The first parent goes to the head that learned the old one, which depends on the seed.
         scores = train.parent_attention(model, train.held_out(run.task, 256).x, graph_of(run.task))
         heads = scores[:, 0].argsort(descending=True).tolist()
-        weights, source = model.state_dict(), train.fingerprint(model)
+        source, weights = train.fingerprint(model), model.state_dict()  # views, not copies
         torch.manual_seed(run.recipe.seed + 1)
         fresh = Transformer(config).state_dict()
         for name in train.matching(self.reset, weights):
             weights[name].copy_(fresh[name])
         positions = slice(config.d_in, config.d_in + matrices.shape[1])
         Q, K = weights["blocks.0.attn.Q"], weights["blocks.0.attn.K"]
-        for head, matrix in zip(heads, matrices, strict=False):
+        for head, matrix in zip(heads, matrices, strict=False):  # so that Q K^T = strength * matrix
             Q[head], K[head] = 0, math.sqrt(self.strength) * torch.eye(config.d_model)
             Q[head, positions, positions] = math.sqrt(self.strength) * matrix
         return train.Run(model, task, run.recipe, f"{source} {json.dumps(asdict(self))}")
@@ -285,34 +300,26 @@ def main(argv: list[str]) -> None:
         "What carries over from an easy task to a hard one?", "COMMAND [MODEL...] [flags]"
     )
     command = parser.read_command(argv, [Compare, Report, Circuits, Drift, Graft])
-    if isinstance(command, Graft):
+    if isinstance(command, Graft):  # the one command that makes a model, and not a figure
         parser.add_argument("model", type=user_path, help="a checkpoint or a run folder")
         parser.add_argument("--save", type=user_path, required=True, help="the new checkpoint")
         args = parser.parse_args(argv)
-        train.check_save(run := command(args.model), args.save)
-        train.save(run, args.save)
-        return train.say(f"Saved {args.save}, for train.py --init or any analysis.")
+        grafted = command(args.model)
+        train.check_save(grafted, args.save)
+        train.save(grafted, args.save)
+        train.say(f"Saved {args.save}, for train.py --init or any analysis.")
+        return
 
     parser.add_argument("--out", type=plots.figure_path, default=argv[0], help="[COMMAND.png]")
     if isinstance(command, Compare):
         text = "an easy task's settings, as in n=2,parents=free; repeat it for more"
         parser.add_argument("--source", action="append", default=[], help=text)
         args, flags = parser.parse_known_args(argv)
-        return plots.save(plots.grid(command(args.source, flags)), args.out)
-
-    parser.add_argument("paths", nargs="+", type=user_path, help="run folders or checkpoints")
-    args = parser.parse_args(argv)
-    if isinstance(command, Circuits):
-        names = plots.line_names(args.paths)
-        rows = [command(name, path) for name, path in zip(names, args.paths, strict=True)]
-    elif isinstance(command, Drift):
-        runs = plots.by_name(args.paths, command)
-        for name, seeds in runs.items():
-            show(name, finals(seeds))
-        rows = plots.grid(plots.curves(runs))
+        rows = plots.grid(command.run(args.source, flags))
     else:
-        command.summarise(runs := plots.by_name(args.paths, plots.read_log))
-        rows = plots.grid(plots.curves(runs))
+        parser.add_argument("paths", nargs="+", type=user_path, help="run folders or checkpoints")
+        args = parser.parse_args(argv)
+        rows = command(args.paths)
     plots.save(rows, args.out)
 
 

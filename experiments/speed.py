@@ -28,7 +28,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import train
 from model import Transformer, sinusoid
-from tasks import TASKS, Parser, flag, script, typed
+from tasks import TASKS, Parser, flag, script
 
 CASES = [  # task, preset, updates in a turn, baseline
     ("markov", "quick", 64, "literal"),
@@ -40,6 +40,8 @@ CASES = [  # task, preset, updates in a turn, baseline
 
 @dataclass
 class Benchmark(train.Machine):
+    """What to time, and where."""
+
     turns: int = flag(5, "timed turns for each contender", 1)
     only: str = flag("", "run only the cases with this word, such as markov or paper")
 
@@ -143,8 +145,8 @@ def costs(case: tuple) -> tuple[float, float, float]:
 @script
 def main(argv: list[str]) -> None:
     parser = Parser("Time our updates beside plain implementations of the same models.")
-    parser.add_settings("benchmark", Benchmark, {})
-    options = Benchmark(**typed(Benchmark, parser.parse_args(argv)))
+    options = parser.build(argv, Benchmark)
+    parser.parse_args(argv)
     device, machine = train.set_up(options), (options.device, options.threads, options.compile)
     n = 1024 if device.type == "cpu" else 8192
     square = torch.randn(n, n, device=device)
