@@ -20,7 +20,6 @@ import socket
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 
@@ -36,7 +35,7 @@ import tasks
 import train
 import transfer
 from model import Config, Transformer
-from tasks import Batch, Markov, Modexp, Regression, Task, flag
+from tasks import Batch, Markov, Modexp, Regression, Task
 
 ROOT = Path(__file__).parent
 TINY = "--steps 6 --eval-every 2 --eval-size 16 --batch-size 8 --device cpu"
@@ -458,34 +457,6 @@ def test_modexp_learns_both_subtasks_in_context():
     train.main(["--task", "modexp", *flags.split()])
     a_block, b_block = np.reshape(log("a")[-1]["accuracy_by_shot"][:6], (2, 3))
     assert min(a_block[2], b_block[2]) > 0.7 > max(a_block[0], b_block[0])
-
-
-@pytest.fixture
-def toy_task():
-    @dataclass
-    class Echo(Task):
-        """Repeat the first token."""
-
-        length: int = flag(5, "tokens", 2, 50)
-
-        @property
-        def shape(self):
-            return 4, 4, self.length
-
-        def sample(self, rng, batch_size, split="train"):
-            x = torch.tensor(rng.integers(4, size=(batch_size, self.length)))
-            return Batch(x, x[:, :1], at=torch.tensor([self.length - 1]), weights=torch.ones(1))
-
-    yield Echo
-    del tasks.TASKS["echo"]
-
-
-def test_a_new_task_is_one_class(toy_task):
-    train.main("--task echo --length 6 --steps 150 --lr 3e-3 --out run".split())
-    assert log("run")[-1]["accuracy"] > 0.95
-    assert train.load("run")[1] == toy_task(length=6)
-    plots.main(["run"])
-    assert Path("run/curves.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("task", ["--task markov", "--task regression", "--task modexp"])
@@ -1263,7 +1234,7 @@ def test_plots_refuse_what_is_no_log(text):
     assert "run" in refusal(plots.main, ["run"])
 
 
-# experiments/ and the README ---------------------------------------------------------------------
+# experiments/ and the docs -----------------------------------------------------------------------
 
 
 @pytest.fixture
@@ -1287,15 +1258,68 @@ def run_cheaply(monkeypatch):
     return run
 
 
+def commands(page):
+    lines = re.findall(r"python (\w+\.py [^#`\n]*)", (ROOT / page).read_text())
+    return [shlex.split(line) for line in lines]
+
+
+def python_blocks(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
+
+
+@pytest.fixture
+def caesar():
+    """The coursework page's task, as if it had been pasted into tasks.py."""
+    exec(python_blocks("docs/coursework.md")[0], dict(vars(tasks)))
+    yield tasks.TASKS["caesar"]
+    del tasks.TASKS["caesar"]
+
+
 @pytest.mark.slow
-def test_the_readmes_commands(run_cheaply):
-    commands = re.findall(r"python (\w+\.py [^#`\n]*)", (ROOT / "README.md").read_text())
-    for line in commands:
-        run_cheaply(*shlex.split(line))
-    assert train.read("runs/markov-n3-from-ckpt").source == train.fingerprint(
-        train.load("ckpt.pt")[0]
-    )
-    assert Path("curves.png").exists()
+@pytest.mark.parametrize("page", ["README.md", "docs/coursework.md", "docs/curricula.md"])
+def test_a_pages_commands(page, caesar, run_cheaply):
+    for words in commands(page):
+        run_cheaply(*words)
+    named = {word for words in commands(page) for word in words if re.search(r"^runs/|\.pt$", word)}
+    assert named
+    assert all(glob.glob(name) for name in named)
+
+
+def test_a_new_task_is_one_class(caesar):
+    train.main("--task caesar --letters 4 --steps 400 --out run".split())
+    guess, *later = log("run")[-1]["accuracy_by_shot"]
+    assert guess == pytest.approx(1 / 4, abs=0.05)
+    assert min(later) > 0.95
+    assert train.load("run")[1] == caesar(letters=4)
+    plots.main(["run"])
+    assert Path("run/curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_exercise_7_an_ideal_predictor(caesar):
+    def ideal(self, batch):
+        x, y = batch.x[:, 0::2], batch.y
+        answer = (x + y[:, :1] - x[:, :1]) % self.letters
+        probabilities = torch.eye(self.letters)[answer]
+        probabilities[:, 0] = 1 / self.letters  # nothing is known before the first example
+        return probabilities.log()
+
+    caesar.ideal = ideal
+    tiny("--task caesar --out run")
+    assert log("run")[0]["ideal_loss"] == pytest.approx(math.log(6) / 4, abs=1e-5)
+
+
+@pytest.mark.slow
+def test_the_notebook_and_exercise_8_the_logit_lens(capsys):
+    shutil.copytree(ROOT / "pretrained", "pretrained")
+    exec(python_blocks("docs/coursework.md")[1], notebook := {})
+    b_score, ablated = map(float, capsys.readouterr().out.splitlines()[-2:])
+    assert b_score > 0.9
+    assert ablated == pytest.approx(0.1, abs=0.05)
+
+    model, batch, stream = notebook["model"], notebook["batch"], torch.tensor(notebook["stream"])
+    guesses = (model.norm(stream[:, :, 20]) @ model.unembed).argmax(-1)
+    accuracy = (guesses == batch.y[:, 20]).float().mean(1)
+    assert accuracy.tolist() == pytest.approx([0.02, 0.02, 0.09, 1.0], abs=0.01)
 
 
 @posix

@@ -343,7 +343,8 @@ def record(run: Run, out: Path, test: Batch, reference: dict[str, float]) -> Non
         run.log += json.dumps(clock | metrics | reference) + "\n"
     save(run, out / "ckpt.pt", resumable=True)
     write_copies(run, out)
-    say(progress(run, metrics, reference))
+    if metrics or not run.snapshot_due:
+        say(progress(run, metrics, reference))
 
 
 def write_copies(run: Run, out: Path) -> None:
