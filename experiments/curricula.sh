@@ -10,7 +10,7 @@ for s in 0 3 4; do
     train --curriculum 0-0-24 --seed $s
 done
 train --curriculum 11-11-2 --steps 20500 --out $m-11-11-2
-train --curriculum 8-8-8 --steps 27500 --batch-size 96 --weight-decay 0 --out $m-8-8-8
+train --curriculum 8-8-8 --steps 8500 --batch-size 96 --weight-decay 0 --out $m-8-8-8
 train --curriculum 6-6-12 --steps 12000 --batch-size 96 --weight-decay 0 --out $m-6-6-12
 train --curriculum 4-4-16 --steps 27500 --batch-size 96 --weight-decay 0 --out $m-4-4-16
 curricula=($m-{11-11-2,10-10-4-seed{0,3,4},8-8-8,6-6-12,4-4-16}) vanilla=($m-0-0-24-seed{0,3,4})
