@@ -66,5 +66,5 @@ python probe.py ablate $m-10-10-4-seed{0,3,4} --out $m-ablate.png
 for v in a b; do
     donor=(--split mismatch-$v --against composed)
     python probe.py patch "${curricula[@]}" "${donor[@]}" --out $m-patch-$v.png
-    python plots.py $m-patch-$v.json --only '*shot 20,*4-4-16*' --out runs/patch-$v.png
+    python plots.py $m-patch-$v.json --only '*shot 20,*shot 16' --columns 4 --out runs/patch-$v.png
 done
