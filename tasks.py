@@ -392,6 +392,7 @@ class Modexp(Task):
         if name == "paper":  # 2e8 sequences
             model: dict[str, Any] = dict(layers=8, heads=8, width=128, mlp=4)
             return model | dict(steps=390_625, batch_size=512, lr=7.5e-4, schedule="constant")
+        # Tuned for 10-10-4. Other curricula need more: see experiments/curricula.sh.
         model = dict(layers=4, heads=2, width=96, mlp=2, init_scale=1.7, nearby=2.0)
         muon = dict(optimizer="muon", lr=2e-3, weight_decay=0.02, schedule="hold")
         return model | muon | dict(steps=12_000, batch_size=48, eval_every=500)
