@@ -115,6 +115,11 @@ def hits(output: Tensor, wanted: Array) -> Array:
     return output.argmax(-1).numpy() == wanted
 
 
+def share(right: Array, among: Array) -> Array:
+    """(A,): the accuracy of some of the answers at each shot, or NaN where there are none."""
+    return np.ma.array(right, mask=~among).mean(0).filled(np.nan)
+
+
 def block_starts(batch: Batch) -> list[int]:
     """The first shot of each block."""
     blocks = batch.latents["block"][0] if "block" in batch.latents else np.zeros(1)
@@ -145,7 +150,8 @@ def by_layer(title: str, xlabel: str, values: Array) -> Panel:
 def table(title: str, rows: dict[str, Any]) -> None:
     print(f"  {title}")
     for name, row in rows.items():
-        print(f"    {name:9}", *(f"{v:4.2f}" if v.dtype.kind == "f" else f"{v:4}" for v in row))
+        cells = [f"{v:4.2f}" if v.dtype.kind == "f" else f"{v:4}" for v in row]
+        print("   ", name.ljust(max(9, *map(len, rows))), *cells)
 
 
 # The analyses: each prints its numbers, and returns rows of panels -------------------------------
@@ -170,21 +176,20 @@ class Shots(Analysis):
 
     def __call__(self, model: Transformer, task: Task, batch: Batch) -> list[list[Panel]]:
         wanted = latent(batch, self.against)
-        slices = {"model": np.ones(wanted.shape, dtype=bool)}
-        if self.where:
-            slices = {self.where: (chosen := meets(batch, self.where)), "others": ~chosen}
+        chosen = meets(batch, self.where) if self.where else np.ones(wanted.shape, dtype=bool)
+        slices = {self.where: chosen, "others": ~chosen} if self.where else {"model": chosen}
         right = hits(train.predict(model, batch.x, batch.at), wanted)
         first = max(0, len(batch.at) - self.last) if self.last else block_starts(batch)[-1]
 
         accuracy, errors, last_errors = {}, {}, {}
         for name, among in slices.items():
-            accuracy[name] = np.ma.array(right, mask=~among).mean(0).filled(np.nan)
+            accuracy[name] = share(right, among)
             wrong = (among & ~right)[:, first:]
             is_last = wrong.cumsum(1) == wrong.sum(1, keepdims=True)  # no error comes later
             errors[name], last_errors[name] = wrong.sum(0), (wrong & is_last).sum(0)
             print(f"  {name}: {wrong.sum()} errors in {among[:, first:].sum()} from shot {first}")
         if (ideal := task.ideal(batch)) is not None:
-            accuracy["ideal"] = hits(ideal, wanted).mean(0)
+            accuracy[f"ideal {self.where}".strip()] = share(hits(ideal, wanted), chosen)
         return [
             [
                 by_shot(self.split, f"share of answers equal to {self.against}", batch, accuracy),

@@ -1129,10 +1129,11 @@ def test_shots_against_a_count_by_hand(monkeypatch, capsys):
     batch = Batch(y, y, torch.arange(3), None, latents={"a": np.array([[7] * 3, [7] * 3, [2] * 3])})
     guesses = torch.tensor([[1, 1, 0], [0, 1, 1], [1, 0, 0]])
     monkeypatch.setattr(train, "predict", lambda *_: torch.eye(2)[guesses])
+    monkeypatch.setattr(Task, "ideal", lambda *_: torch.eye(2)[torch.ones_like(y)])
     [panels] = probe.Shots(where="a=7")(None, Task(), batch)
     numbers = [{name: list(y) for name, [(_, y)] in panel["series"].items()} for panel in panels]
     assert numbers == [
-        {"a=7": [0, 0.5, 1], "others": [1, 1, 0]},
+        {"a=7": [0, 0.5, 1], "others": [1, 1, 0], "ideal a=7": [0.5, 0.5, 0.5]},
         {"a=7": [2, 1, 0], "others": [0, 0, 1]},
         {"a=7": [1, 1, 0], "others": [0, 0, 1]},
     ]
