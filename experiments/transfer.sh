@@ -67,7 +67,7 @@ python transfer.py compare --source n=2 --target n=3 --arch standard --width 32 
 echo "==== Similarity"
 python transfer.py compare --source n=2 --source n=2,parents=free \
     --source n=2,parents=free,keep=0.5 --target n=3 --out $m-similarity.png
-python plots.py $m-similarity.json --only loss,speed-up --out runs/similarity.png
+python plots.py $m-similarity.json --only 'loss,*speed-up*' --out runs/similarity.png
 
 echo "==== The paper's own budget and optimiser"
 python transfer.py compare --source n=2 --target n=3 --preset paper --seeds 0 --out $m-diag-paper.png
