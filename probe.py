@@ -8,6 +8,7 @@ Curricula; Ablate and Patch are the causal tests that its Sec. 5 leaves to futur
 """
 
 import itertools
+import os
 import re
 import warnings
 from dataclasses import dataclass
@@ -15,10 +16,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from sklearn.dummy import DummyClassifier, DummyRegressor
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression, Ridge
-from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
 import plots
@@ -71,6 +68,13 @@ def probe_score(features: Array, labels: Array, guess: bool = False) -> float:
 
     With `guess`, ignore the features and answer the commonest class, or the mean.
     """
+    # Threads make these small fits several times slower. Say so before scikit-learn loads.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    from sklearn.dummy import DummyClassifier, DummyRegressor
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.linear_model import LogisticRegression, Ridge
+    from sklearn.preprocessing import StandardScaler
+
     cut = len(labels) * 4 // 5
     if labels.dtype.kind == "f":
         probe = DummyRegressor() if guess else Ridge()
