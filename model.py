@@ -1,6 +1,7 @@
 """The transformers of both papers, from one set of classes.
 
     model = Transformer(Config("onehot", d_in=3, d_out=3, positions=44, layers=2, heads=2))
+    logits = model([[0, 1, 2, 0]])
 
                  "onehot": Transfer, Def. 2.1          "standard": Curricula, Sec. 2.2
     embedding    input beside a one-hot position       learned, plus a sinusoid
@@ -9,6 +10,7 @@
     norm         none                                  LayerNorm before each layer and the output
 
 Neither has biases or dropout. Vectors are rows, as in the papers: a layer computes x @ W.
+Edit anything: what this file computes is what is trained, what is evaluated and what hooks see.
 
 Shape letters, here and in every other file:
     B sequences    T, S positions (attending, attended to)    A answers in a sequence
@@ -23,15 +25,18 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor, einsum, nn
 
-# A hook is called as hook(layer, site, value) and returns the value to go on with, so the same
-# few lines can record, ablate or patch. The sites of a layer, in order:
+from nanoicl import checks, keep_released_names
+from nanoicl.flags import flag, not_a_flag
+
+# A hook is called as hook(layer, site, value) and may return another value to go on with, so the
+# same few lines can record, silence or patch. The sites of a layer, in order:
 #     "pattern"  (B, H, T, S)     where each head attends
 #     "z"        (B, H, T, E)     what each head has gathered
 #     "mlp"      (B, T, hidden)   the neurons, after the ReLU
 #     "resid"    (B, T, D)        the residual stream as it leaves the layer
-Hook = Callable[[int, str, Tensor], Tensor]
+Hook = Callable[[int, str, Tensor], Any]
 Positions = Tensor | slice
 EVERYWHERE = slice(None)
 
@@ -42,16 +47,18 @@ def no_hook(layer: int, site: str, value: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Config:
-    arch: str  # "onehot" or "standard"
-    d_in: int  # size of the vocabulary, or of an input vector
-    d_out: int
-    positions: int  # the longest input
-    layers: int
-    heads: int
-    width: int = 0  # of a standard model; a onehot model's follows from its input
-    mlp: int = 0  # hidden neurons, as a multiple of the width; 0 is attention-only
-    init_scale: float = 1.0  # multiplies the random initial matrices
-    nearby: float = 0.0  # how strongly a standard model's first heads start out looking nearby
+    """The model. A field that you add here becomes a flag of train.py."""
+
+    arch: str = flag("standard", "Transfer's model, or Curricula's", choices="onehot standard")
+    d_in: int = not_a_flag(0)  # size of the vocabulary, or of an input vector
+    d_out: int = not_a_flag(0)
+    positions: int = not_a_flag(0)  # the longest input. These three are the task's `shape`.
+    layers: int = flag(2, "blocks", 1, 128)
+    heads: int = flag(2, "attention heads in a block", 1, 128)
+    width: int = flag(0, "residual width of a standard model", 0, 4096)
+    mlp: int = flag(0, "MLP width over residual width; 0 for none", 0, 64)
+    init_scale: float = flag(1.0, "multiplies the random initial matrices", 1e-6, 100)
+    nearby: float = flag(0.0, "starts a standard model's first heads looking nearby", 0, 100)
 
     @property
     def standard(self) -> bool:
@@ -83,9 +90,10 @@ class Transformer(nn.Module):
     def forward(self, x: Tensor, at: Positions = EVERYWHERE, hook: Hook = no_hook) -> Tensor:
         """Tokens (B, T) or vectors (B, T, d_in) to outputs (B, T, d_out).
 
-        model(x, at) equals model(x)[:, at], but the last block skips the rows nobody reads,
-        so its hooks see only those A rows.
+        model(x, at) is model(x)[:, at], the outputs at the A positions `at`. The last block then
+        drops the other rows, which nobody reads, and so its hooks see only A rows.
         """
+        hook = hook if hook is no_hook else checks.forgiving(hook, len(self.blocks))
         h = self.embed(x)  # (B, T, D)
         for block in self.blocks:
             h = block(h, at if block is self.blocks[-1] else EVERYWHERE, hook)
@@ -123,8 +131,7 @@ class Embedding(nn.Module):
         self.register_buffer("position", position, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.shape[1] > len(self.position):
-            raise ValueError(f"the model has {len(self.position)} positions, not {x.shape[1]}")
+        x = checks.model_input(x, self.table, len(self.position))
         content = x @ self.table if x.is_floating_point() else F.embedding(x, self.table)
         return content + self.position[: x.shape[1]]
 
@@ -176,35 +183,15 @@ class Attention(nn.Module):
         return self.V @ self.O
 
     def forward(self, x: Tensor, at: Positions, hook: Hook) -> Tensor:
-        mask = self.mask[: x.shape[1], : x.shape[1]][at]  # (T, S): -inf on the future
-        if hook is no_hook and not self.config.standard:
-            shortcut = self.on_embeddings if self.layer == 0 else self.through_circuits
-            return shortcut(x, at, mask)
-        q, k, v = per_head(x[:, at], self.Q), per_head(x, self.K), per_head(x, self.V)
-        scores = q @ k.mT * self.scale + mask  # (B, H, T, S)
-        pattern = hook(self.layer, "pattern", scores.softmax(-1))
-        z = hook(self.layer, "z", pattern @ v)  # (B, H, T, E)
-        return z.transpose(1, 2).flatten(2) @ self.O.flatten(0, 1)  # (B, T, H E) @ (H E, D)
-
-    # Two shortcuts to the same result, which make a onehot model faster. Skip them at first.
-
-    def through_circuits(self, x: Tensor, at: Positions, mask: Tensor) -> Tensor:
-        """From W_QK and W_OV: half the work, for heads as wide as the stream."""
-        B, (H, D, _) = len(x), self.Q.shape
-        q = (x[:, at] @ self.W_QK.transpose(0, 1).flatten(1)).view(B, -1, D)  # (B, T H, D)
-        scores = torch.baddbmm(mask.repeat_interleave(H, 0), q, x.mT)  # mask + q @ x.mT
-        return (scores.softmax(-1) @ x).view(B, -1, H * D) @ self.W_OV.flatten(0, 1)
-
-    def on_embeddings(self, x: Tensor, at: Positions, mask: Tensor) -> Tensor:
-        """Less still when x[s] = [input, one-hot s], for q . x[s] = q[:d] . input + q[d + s]."""
-        B, H, d = len(x), self.config.heads, self.config.d_in
-        inputs, used = x[..., :d].contiguous(), d + x.shape[1]  # later positions play no part
-        W = self.W_QK[:, :used, :used].transpose(0, 1).flatten(1)  # (used, H used)
-        q = (inputs @ W[:d] + W[d:])[:, at].view(B, -1, used)  # (B, T H, used)
-        scores = torch.baddbmm(mask.repeat_interleave(H, 0) + q[..., d:], q[..., :d], inputs.mT)
-        pattern = scores.softmax(-1)  # (B, T H, S): also the positions that were gathered
-        gathered = torch.cat([pattern @ inputs, pattern], -1).view(B, -1, H * used)
-        return gathered @ self.W_OV[:, :used].flatten(0, 1)
+        T = x.shape[1]
+        q = einsum("btd,hde->bhte", x, self.Q)  # what each position is looking for
+        k = einsum("bsd,hde->bhse", x, self.K)  # what each position can be found by
+        v = einsum("bsd,hde->bhse", x, self.V)  # what each position gives, once found
+        scores = einsum("bhte,bhse->bhts", q, k) * self.scale
+        pattern = (scores + self.mask[:T, :T]).softmax(-1)  # the mask is -inf on the future
+        pattern = hook(self.layer, "pattern", pattern[:, :, at])  # from here, only the rows `at`
+        z = hook(self.layer, "z", einsum("bhts,bhse->bhte", pattern, v))
+        return einsum("bhte,hed->btd", z, self.O)  # which also sums over the heads
 
 
 class MLP(nn.Module):
@@ -217,12 +204,7 @@ class MLP(nn.Module):
         self.layer = layer
 
     def forward(self, x: Tensor, hook: Hook) -> Tensor:
-        return hook(self.layer, "mlp", (x @ self.W1).relu_()) @ self.W2
-
-
-def per_head(x: Tensor, weight: Tensor) -> Tensor:
-    """(B, T, D) times each head's matrix (H, D, E), to (B, H, T, E)."""
-    return (x @ weight.transpose(0, 1).flatten(1)).unflatten(2, (len(weight), -1)).transpose(1, 2)
+        return hook(self.layer, "mlp", F.relu(x @ self.W1)) @ self.W2
 
 
 def matrix(*shape: int) -> nn.Parameter:
@@ -240,3 +222,6 @@ def sinusoid(positions: int, width: int, time_constant: float = 120.0) -> Tensor
     """(T, D): sine and cosine of the position, at rates from 1 down to 1 / time_constant."""
     angle = torch.arange(positions)[:, None] * time_constant ** -(torch.arange(0, width, 2) / width)
     return torch.stack([angle.sin(), angle.cos()], dim=2).flatten(1)[:, :width]
+
+
+keep_released_names(globals(), "model")

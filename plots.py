@@ -1,37 +1,46 @@
-"""Saved numbers to figures. No result is computed here, and torch is not needed.
+"""Numbers to figures. No result is computed here, and torch is not needed.
 
     python plots.py runs/markov-n3 runs/markov-n3-from-ckpt     # training curves, side by side
     python plots.py decode.json --out decode.pdf                # what probe.py or transfer.py saved
     python plots.py compare.json --only loss,kl --out slide.pdf # some of its panels
 
-A figure is a list of rows of panels. A panel is a dict with a "kind", a "title", an "xlabel", a
-"ylabel", perhaps "limits" on its values and "borders" between blocks, and the data that the
-function of that kind reads.
+A figure is a list of rows of panels. A panel is a dict with a "kind", the data that the function
+of that kind reads, an "xlabel" and a "ylabel". It "says" in words what it shows, of which "run";
+its short "title" is for --only. It may have "limits" on its values, and "borders" between "blocks".
 """
 
-import argparse
+import builtins
 import fnmatch
+import io
 import json
-import math
-import os
 import re
-import sys
+import textwrap
+import zlib
 from collections import defaultdict
-from collections.abc import Callable
+from itertools import chain
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
+from matplotlib.animation import PillowWriter
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure  # not pyplot, which would look for a display
 from matplotlib.ticker import MaxNLocator
 
+from nanoicl import flags, keep_released_names, logs
+from nanoicl.flags import UserError
+from nanoicl.logs import Log, metrics, read_log
+
 Panel = dict[str, Any]
-Log = list[dict[str, Any]]  # a row for each evaluation
 Styles = dict[str, dict[str, Any]]  # by name, so that a series looks the same in every panel
-# Okabe and Ito's palette, which colour-blind readers can tell apart.
+# Okabe and Ito's palette, which colour-blind readers can tell apart, and some of Tol's for models.
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
-NOT_METRICS = ("step", "sequences", "seconds", "chance_loss", "ideal_loss")
+MODEL_COLOURS = [*COLOURS, "#882255", "#999933", "#332288", "#8C510A"]
+NULLS = dict(ideal="--", chance=":", majority=":", shuffled="-.", untrained="--", random=":")
+DPI = 160
+
+
+# The kinds of panel ------------------------------------------------------------------------------
 
 
 def lines(ax: Axes, panel: Panel, styles: Styles) -> None:
@@ -41,15 +50,22 @@ def lines(ax: Axes, panel: Panel, styles: Styles) -> None:
         y = np.ma.masked_invalid([np.interp(x, xs, ys, np.nan, np.nan) for xs, ys in seeds])
         label = f"{name} ({len(seeds)} seeds)" if len(seeds) > 1 else name
         ax.plot(x, np.ma.median(y, 0), marker="o" * (len(x) < 10), label=label, **styles[name])
-        ax.fill_between(x, y.min(0), y.max(0), color=styles[name]["color"], alpha=0.2, lw=0)
-    levels = []
-    for i, (name, level) in enumerate(panel.get("levels", {}).items()):
-        dash = ":" if name.startswith("chance") else "--"
-        levels.append(ax.axhline(level, color=str(0.2 * (i % 4)), ls=dash, lw=1))
-    if levels:
-        ax.legend(levels, panel["levels"], fontsize="small", framealpha=0.5)
+        margin = np.array(panel.get("margins", {}).get(name, 0))  # of a 95% interval
+        low, high = y.min(0) - margin, y.max(0) + margin
+        ax.fill_between(x, low, high, color=styles[name]["color"], alpha=0.2, lw=0)
+        if (x % 1 == 0).all():
+            ax.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+    for name, level in panel.get("levels", {}).items():
+        ax.axhline(level, color="0.4", ls=":" if name.startswith("chance") else "--", lw=1)
+        side: Any = dict(ha="right", va="top" if name.startswith("ideal") else "bottom")
+        ax.text(0.99, level, _literal(name), transform=ax.get_yaxis_transform(), size=9, **side)
     for border in panel.get("borders", []):
         ax.axvline(border, color="0.7", lw=1, zorder=0)
+    if "now" in panel:  # a frame of an animation, in which most happens early
+        ax.set_xscale("symlog", linthresh=10, linscale=0.3)
+        ax.set_xlim(left=0)
+        ax.axvline(panel["now"], color=COLOURS[1], lw=2)
+    ax.margins(y=0.1)
     if "limits" in panel:
         ax.set_ylim(panel["limits"])
 
@@ -62,65 +78,158 @@ def histogram(ax: Axes, panel: Panel, styles: Styles) -> None:
         ax.hist(values, bins, histtype="step", log=True, lw=1.5, label=label, **styles[name])
 
 
+def bars(ax: Axes, panel: Panel, styles: Styles) -> None:
+    """Each of the "series" has a height for each class, and perhaps "margins" of error."""
+    width = 0.8 / len(panel["series"])
+    for i, (name, heights) in enumerate(panel["series"].items()):
+        x, margin = np.arange(len(heights)) - 0.4 + (i + 0.5) * width, panel.get("margins", {})
+        colour = styles[name]["color"]
+        drawn = ax.bar(x, heights, width, yerr=margin.get(name), label=name, color=colour)
+        if len(heights) <= 5:
+            ax.bar_label(drawn, fmt="%.2f")
+    ax.set_xticks(range(0, len(heights), 1 + len(heights) // 11) if len(heights) > 1 else [])
+    ax.margins(y=0.1)
+    ax.set_ylim(panel.get("limits"))
+
+
 def heatmap(ax: Axes, panel: Panel, styles: Styles) -> None:
-    """A matrix of "values", perhaps spread over an "extent". A small one has them written in."""
-    values, extent = np.asarray(panel["values"]), panel.get("extent")
-    low, high = panel.get("limits", (None, None))
-    image = ax.imshow(values, cmap="cividis", aspect="auto", vmin=low, vmax=high, extent=extent)
-    ax.figure.colorbar(image, ax=ax)
-    small = values.size <= 64 and not extent
-    for (i, j), value in np.ndenumerate(values if small else []):
-        ink = "black" if value > np.mean(image.get_clim()) else "white"
-        ax.text(j, i, f"{value:.2f}", ha="center", va="center", color=ink)
+    """A matrix of "values" in some "unit", perhaps with an "extent", "xticks" and "yticks"."""
+    values, extent = np.asarray(panel["values"], dtype=float), panel.get("extent")
+    low, high = panel.get("limits", _range(values))
+    colours = "RdBu_r" if low is not None and low < 0 else "cividis"
+    image = ax.imshow(values, colours, aspect="auto", vmin=low, vmax=high, extent=extent)
+    ax.figure.colorbar(image, ax=ax, label=_literal(panel.get("unit", "")), aspect=30)
+    for (i, j), value in np.ndenumerate(values if values.size <= 64 and not extent else []):
+        ink = "black" if np.mean(image.to_rgba(np.array(value))[:3]) > 0.45 else "white"
+        ax.text(j, i, "" if np.isnan(value) else f"{value:.2f}", ha="center", va="center", c=ink)
     for border in panel.get("borders", []):
         ax.axvline(border, color="white", lw=0.6)
         ax.axhline(border, color="white", lw=0.6)
-    for axis in (ax.xaxis, ax.yaxis):
+    for key, axis, count in zip("yx", (ax.yaxis, ax.xaxis), values.shape, strict=True):
         axis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+        if len(ticks := panel.get(f"{key}ticks", [])) == count:
+            axis.set_ticks(range(count), map(_literal, ticks), size=min(10, 430 / count))
+            axis.set_tick_params(rotation=90 * (sum(len(str(tick)) for tick in ticks) > 60))
 
 
-KINDS = {"lines": lines, "histogram": histogram, "heatmap": heatmap}
+KINDS = {"lines": lines, "histogram": histogram, "bars": bars, "heatmap": heatmap}
+
+
+def _range(values: Any) -> tuple[Any, Any]:
+    """The limits of a colour scale. If the values have signs, 0 is in the middle."""
+    finite = np.ma.masked_invalid(np.asarray(values)).compressed()
+    return (-abs(finite).max(), abs(finite).max()) if (finite < 0).any() else (None, None)
+
+
+def _literal(text: Any) -> str:
+    return str(text).replace("$", r"\$")  # or matplotlib would read a$b$ as mathematics
+
+
+# Drawing -----------------------------------------------------------------------------------------
+
+
+def _styles(panels: list[Panel]) -> Styles:
+    """A model's colour follows from its settings. Nulls are grey, and the rest take turns."""
+    models = {name: key for panel in panels for name, key in panel.get("colours", {}).items()}
+    styles: Styles = {}
+    for name in dict.fromkeys(name for panel in panels for name in panel.get("series", [])):
+        taken = [style["color"] for style in styles.values()]
+        if name in models:
+            colour = MODEL_COLOURS[zlib.crc32(models[name].encode()) % len(MODEL_COLOURS)]
+        elif dash := NULLS.get(name.partition(" ")[0]):
+            styles[name] = dict(color="0.45", ls=dash)
+            continue
+        else:
+            colour = min(COLOURS, key=taken.count)
+        styles[name] = dict(color=colour, ls=["-", "--", ":", "-."][taken.count(colour) % 4])
+    return styles
+
+
+def figure(rows: list[list[Panel]], onto: Figure | None = None) -> Figure:
+    """The panels, drawn. A panel with a "span" is that many times as wide."""
+    panels = [panel for row in rows for panel in row]
+    styles, width = _styles(panels), max(sum(p.get("span", 1) for p in row) for row in rows)
+    if len(panels) > 200:
+        raise UserError(f"the limit is 200 panels in a figure, not {len(panels)}: ask for fewer")
+    keys = sum(0.2 * max(len(panel.get("series", [])) for panel in row) for row in rows if row)
+    sheet = onto or Figure((4.1 * width, 3.3 * len(rows) + keys / 2), layout="constrained")
+    cells, scales = sheet.add_gridspec(len(rows), width), dict[str, Axes]()
+    for i, row in enumerate(rows):
+        start = 0
+        for panel in row:
+            span = panel.get("span", 1)
+            ax, start = sheet.add_subplot(cells[i, start : start + span]), start + span
+            scale = f"{panel['ylabel']} {panel.get('levels')} {panel.get('limits')}"
+            if panel["kind"] == "lines" and scales.setdefault(scale, ax) is not ax:
+                ax.sharey(scales[scale])  # curves of one quantity share a scale, to be compared
+            KINDS[panel["kind"]](ax, panel, styles)
+            _label(ax, panel)
+    return sheet
+
+
+def _label(ax: Axes, panel: Panel) -> None:
+    run, title = _whose(panel)
+    heading = [part for part in (run, *panel.get("says", title).split("\n")) if part]
+    wrapped = [textwrap.fill(_literal(part), 42 * panel.get("span", 1)) for part in heading]
+    ax.set_title("\n".join(wrapped), size=11)
+    ax.set(xlabel=_literal(panel.get("xlabel", "")), ylabel=_literal(panel["ylabel"]))
+    if len(names := panel.get("blocks", [])) == len(panel.get("borders", [])) + 1:
+        edges = np.array([ax.get_xlim()[0], *panel.get("borders", []), ax.get_xlim()[1]])
+        top = ax.secondary_xaxis("top")
+        top.set_xticks((edges[1:] + edges[:-1]) / 2, list(map(_literal, names)))
+        top.tick_params(length=0)
+    drawn: list[Any] = [*ax.containers, *ax.lines, *ax.patches]
+    names = panel.get("series", [])
+    labelled = [d for d in drawn if re.sub(r" \(\d+ seeds\)$", "", str(d.get_label())) in names]
+    if labels := [textwrap.fill(_literal(d.get_label()), 48) for d in labelled]:
+        columns = max(1, 48 // (7 + max(map(len, labels))))
+        place: Any = dict(loc="upper center", bbox_to_anchor=(0.5, 0), borderaxespad=3.6)
+        place |= dict(ncols=columns, frameon=False, fontsize=9, columnspacing=1)
+        key = ax.legend(labelled, ["-"] * len(labels), **place)
+        for text, label in zip(key.texts, labels, strict=True):
+            text.set_text(label)  # afterwards, since a legend drops a name that starts with _
+
+
+def show(rows: list[list[Panel]], sheet: Figure | None = None) -> None:
+    """In a notebook, draw the panels below the cell. Elsewhere, use `save`."""
+    if display := getattr(builtins, "display", None):
+        (sheet or figure(rows)).savefig(png := io.BytesIO(), dpi=80)
+        display({"image/png": png.getvalue()}, raw=True)
 
 
 def draw(rows: list[list[Panel]], path: Path) -> None:
-    names = dict.fromkeys(name for row in rows for panel in row for name in panel.get("series", []))
-    styles: Styles = {
-        name: dict(color=COLOURS[i % 7], ls=["-", "-.", ":"][i // 7 % 3])
-        for i, name in enumerate(names)
-    }
-    width = max(map(len, rows))
-    figure = Figure(figsize=(4.4 * width, 3.5 * len(rows)), layout="constrained")
-    scales: dict[str, Axes] = {}  # curves of one quantity share a scale, so that they compare
-    for i, row in enumerate(rows):
-        for j, panel in enumerate(row):
-            ax = figure.add_subplot(len(rows), width, i * width + j + 1)
-            scale = f"{panel['ylabel']} {panel.get('levels')} {panel.get('limits')}"
-            if panel["kind"] == "lines" and scales.setdefault(scale, ax) is not ax:
-                ax.sharey(scales[scale])
-            ax.locator_params(axis="x", nbins=6)
-            KINDS[panel["kind"]](ax, panel, styles)
-            ax.set(**{key: panel.get(key, "") for key in ("title", "xlabel", "ylabel")})
-    key = {
-        label: line
-        for ax in figure.axes
-        for line, label in zip(*ax.get_legend_handles_labels(), strict=True)
-    }
-    if key:
-        columns = max(1, 45 * width // (8 + max(map(len, key))))
-        figure.legend(key.values(), key, loc="outside lower center", ncols=columns, frameon=False)
-        figure.set_figheight(figure.get_figheight() + 0.25 * math.ceil(len(key) / columns))
-    done = "Redrew" if path.exists() else "Drew"
+    done, sheet = "Redrew" if path.exists() else "Drew", figure(rows)
     path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=100)
-    print(done, str(path).encode("ascii", "backslashreplace").decode())
+    sheet.savefig(path, dpi=min(DPI, 8000 / max(sheet.get_size_inches())))
+    show(rows, sheet)
+    print(flags.printable(f"{done} {path}"))
 
 
-def figure_path(text: str) -> Path:
+def animate(frames: list[list[list[Panel]]], path: Path) -> None:
+    """A GIF of some figures, which rests on the last. All use the last one's colour scales."""
+    sheet, writer = figure(frames[-1]), PillowWriter(fps=3)
+    sheet.draw_without_rendering()
+    places = [ax.get_position() for ax in sheet.axes]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with writer.saving(sheet, path, dpi=100):
+        for rows in frames + frames[-1:] * 5:
+            for panel, end in zip(chain(*rows), chain(*frames[-1]), strict=True):
+                if "values" in end:
+                    panel["limits"] = _range(end["values"])
+            sheet.clear()
+            sheet.set_layout_engine("none")  # so that nothing jumps between frames
+            for ax, place in zip(figure(rows, sheet).axes, places, strict=True):
+                ax.set_position(place)
+            writer.grab_frame()
+    print(flags.printable(f"Drew {path}"))
+
+
+def figure_path(text: str, suffixes: str = ".png .pdf .svg") -> Path:
     """Check an --out before any work: a known format, with no stranger's .json beside it."""
-    path = Path(os.path.expanduser(text))
+    path = flags.user_path(text)
     path = path if path.suffix else Path(f"{path}.png")
-    if path.suffix.lower() not in (".png", ".pdf", ".svg"):
-        raise argparse.ArgumentTypeError(f"{path} must end in .png, .pdf or .svg")
+    if path.suffix.lower() not in suffixes.split():
+        raise UserError(f"{path} must end in one of {suffixes}")
     if path.with_suffix(".json").exists():
         read_panels(path.with_suffix(".json"))
     return path
@@ -128,97 +237,9 @@ def figure_path(text: str) -> Path:
 
 def save(rows: list[list[Panel]], path: Path) -> None:
     """Draw a figure, and keep its numbers beside it."""
-    draw(rows, path)
+    draw(rows, path := Path(path))
     text = json.dumps({"format": 1, "panels": rows}, default=lambda array: array.tolist())
     path.with_suffix(".json").write_text(text)
-
-
-def grid(panels: list[Panel], columns: int = 3) -> list[list[Panel]]:
-    return [panels[i : i + columns] for i in range(0, len(panels), columns)]
-
-
-def titled(name: str, panels: list[Panel]) -> list[Panel]:
-    return [panel | {"title": f"{name}\n{panel.get('title', '')}".strip()} for panel in panels]
-
-
-def line_names(paths: list[Path]) -> list[str]:
-    """What tells these runs apart. Those that differ only in "seed3" and so on share a name."""
-    parent = os.path.commonpath([path.resolve().parent for path in paths])
-    names = [os.path.relpath(path.resolve(), parent).removesuffix(".pt") for path in paths]
-    return [re.sub(r"[-_/\\]?seed\d+", "", name) or "run" for name in names]
-
-
-def by_name(paths: list[Path], read: Callable[[Path], Any]) -> dict[str, list]:
-    """Read each path, and put the seeds of one run together."""
-    groups = defaultdict(list)
-    for name, path in zip(line_names(paths), paths, strict=True):
-        groups[name].append(read(path))
-    return groups
-
-
-def read_log(folder: Path) -> Log:
-    """The rows of a run's log, less a last one that is only half written."""
-    try:
-        texts = (folder / "log.jsonl").read_text("utf-8-sig").strip().split("\n")
-        if not texts[-1].endswith("}"):
-            texts.pop()
-        rows = [json.loads(text) for text in texts]
-        if rows and all({"step", "loss"} <= set(row) == set(rows[0]) for row in rows):
-            return rows
-    except (OSError, ValueError, TypeError):
-        pass
-    raise OSError(f"{folder} has no readable log.jsonl: name a run folder that train.py made")
-
-
-def metrics(log: Log) -> dict[str, np.ndarray]:
-    """A log's columns of single numbers. Of the heads, the best on each parent stands for all."""
-    columns = {key: np.array([row[key] for row in log]) for key in log[0] if key not in NOT_METRICS}
-    if "parent_attention" in columns:
-        best = columns["parent_attention"].max(1).T
-        columns |= {f"top head on parent {k + 1}": share for k, share in enumerate(best)}
-    return {key.replace("_", " "): column for key, column in columns.items() if column.ndim == 1}
-
-
-def curves(runs: dict[str, list[Log]]) -> list[Panel]:
-    """A panel for every metric in the logs, with a line for each run and its seeds."""
-    panels: dict[tuple[str, str], Panel] = {}
-
-    def panel(ylabel: str, xlabel: str = "updates") -> Panel:
-        new = dict(kind="lines", xlabel=xlabel, ylabel=ylabel, series=defaultdict(list), levels={})
-        return panels.setdefault((ylabel, xlabel), new)
-
-    for name, seeds in runs.items():
-        for log in seeds:
-            for key, values in metrics(log).items():
-                panel(key)["series"][name].append(([row["step"] for row in log], values))
-            for key, last in log[-1].items():
-                if key.endswith("_by_shot"):
-                    shots = panel(key.removesuffix("_by_shot"), "shot, at the last evaluation")
-                    shots["series"][name].append((list(range(len(last))), last))
-                elif key in ("chance_loss", "ideal_loss"):
-                    panel("loss")["levels"][f"{key.removesuffix('_loss')} {last:.3f}"] = last
-    logs = {name: seeds[0] for name, seeds in runs.items() if "loss_by_shot" in seeds[0][0]}
-    return [*map(zoom, panels.values()), *map(order_of_learning, logs, logs.values())]
-
-
-def zoom(panel: Panel) -> Panel:
-    """Keep a fine-tune's wild first evaluation from setting the scale."""
-    runs = [[y for _, y in seeds] for seeds in panel["series"].values()]
-    starts = [y[0] for seeds in runs for y in seeds]
-    peaks = [np.median([max(y[1:], default=y[0]) for y in seeds]) for seeds in runs]
-    levels = panel["levels"].values()
-    low = min([*levels, *(min(y) for seeds in runs for y in seeds)])
-    high = max(min(starts), *peaks, *levels)
-    bottom, top = low - 0.05 * (high - low), high + 0.25 * (high - low)
-    return panel | {"limits": (bottom, top)} if max(starts) > top > bottom else panel
-
-
-def order_of_learning(name: str, log: Log) -> Panel:
-    """The loss of every shot along one run, as in Figs. 7 and 8 of Curricula."""
-    values = np.array([row["loss_by_shot"] for row in log]).T
-    extent = [0, max(log[-1]["step"], 1), len(values) - 0.5, -0.5]
-    labels = dict(title=f"{name}\nloss by shot", xlabel="updates", ylabel="shot")
-    return dict(kind="heatmap", values=values, limits=(0, None), extent=extent, **labels)
 
 
 def read_panels(path: Path) -> list[list[Panel]]:
@@ -228,7 +249,139 @@ def read_panels(path: Path) -> list[list[Panel]]:
             return rows
     except (ValueError, KeyError, TypeError):
         pass
-    raise argparse.ArgumentTypeError(f"{path} is not from probe.py or transfer.py")
+    raise UserError(f"{path} is not from probe.py or transfer.py")
+
+
+# Numbers to panels -------------------------------------------------------------------------------
+
+
+def matrix(
+    title: str,
+    values: Any,
+    says: str,
+    xlabel: str = "position attended to",
+    ylabel: str = "position attending",
+    unit: str = "",
+) -> Panel:
+    labels = dict(title=title, says=says, xlabel=xlabel, ylabel=ylabel, unit=unit)
+    return dict(kind="heatmap", values=np.asarray(values), **labels)
+
+
+def chart(title: str, series: dict[str, Any], says: str, xlabel: str, ylabel: str) -> Panel:
+    return dict(kind="bars", title=title, series=series, says=says, xlabel=xlabel, ylabel=ylabel)
+
+
+def curves(runs: dict[str, list[Log]], colours: dict[str, str] | None = None) -> list[Panel]:
+    """A panel for every metric in the logs, with a line for each run and its seeds."""
+    panels: dict[tuple[str, str], Panel] = {}
+
+    def panel(ylabel: str, xlabel: str = "updates", when: str = "as training goes on") -> Panel:
+        new = dict(kind="lines", xlabel=xlabel, ylabel=ylabel, series=defaultdict(list), levels={})
+        new |= dict(says=f"{ylabel[0].upper()}{ylabel[1:]}, {when}", colours=colours or {})
+        return panels.setdefault((ylabel, xlabel), new)
+
+    for name, seeds in runs.items():
+        for log in seeds:
+            for key, values in metrics(log).items():
+                panel(key)["series"][name].append(([row["step"] for row in log], values))
+            for key, last in log[-1].items():
+                if key.endswith("_by_shot"):
+                    shots = panel(key.removesuffix("_by_shot"), "shot", "at the last evaluation")
+                    shots["series"][name].append((list(range(len(last))), last))
+                elif key in ("chance_loss", "ideal_loss"):
+                    panel("loss")["levels"][f"{key.removesuffix('_loss')} {last:.3f}"] = last
+    firsts = {name: seeds[0] for name, seeds in runs.items() if "loss_by_shot" in seeds[0][0]}
+    return [*map(zoom, panels.values()), *map(order_of_learning, firsts, firsts.values())]
+
+
+def training(*runs: Any) -> list[list[Panel]]:
+    """The curves of some runs or run folders, with the seeds of one run on one line."""
+    found = logs.group([Path(getattr(run, "path", run)) for run in runs])
+    seeds = {line.name: list(map(read_log, line.paths)) for line in found}
+    return grid(curves(seeds, {line.name: line.colour for line in found}))
+
+
+def zoom(panel: Panel) -> Panel:
+    """Keep a fine-tune's wild first evaluation from setting the scale."""
+    runs = [[np.asarray(y)[np.isfinite(y)] for _, y in seeds] for seeds in panel["series"].values()]
+    if not all(len(y) for seeds in runs for y in seeds):
+        return panel
+    starts = [y[0] for seeds in runs for y in seeds]
+    peaks = [np.median([max(y[1:], default=y[0]) for y in seeds]) for seeds in runs]
+    levels = panel["levels"].values()
+    low = min([*levels, *(min(y) for seeds in runs for y in seeds)])
+    high = max(min(starts), *peaks, *levels)
+    bottom, top = low - 0.1 * (high - low), high + 0.25 * (high - low)
+    return panel | {"limits": (bottom, top)} if max(starts) > top > bottom else panel
+
+
+def order_of_learning(name: str, log: Log) -> Panel:
+    """The loss of every shot along one run, as in Figs. 7 and 8 of Curricula."""
+    values = np.array([row["loss_by_shot"] for row in log]).T
+    extent = [0, max(log[-1]["step"], 1), len(values) - 0.5, -0.5]
+    panel = matrix("loss by shot", values, "When each shot is learned", "updates", "shot", "loss")
+    return titled(name, [panel | dict(limits=(0, None), extent=extent)])[0]
+
+
+def matches(match: Any) -> list[Panel]:
+    """probe.induction's composed matrices, one for each parent."""
+    panels = []
+    for k, heads in enumerate(match):
+        parent = f"parent {k + 1}" if len(match) > 1 else "parent"
+        query = f"the query's token, {k} back" if k else "the query's last token"
+        says = f"Match: in layer 1, the query scores each position by its copied {parent}"
+        axes = f"the token of a position's {parent}", query, "attention score, mean of the heads"
+        panels.append(matrix(f"match {k + 1}", heads.mean(0), says, *axes))
+    return panels
+
+
+def induction(patterns: Any, circuit: dict[str, Any]) -> list[list[Panel]]:
+    """probe.induction's circuit, from left to right: a row for each parent, and the votes once."""
+    rows, copiers = [], circuit["copiers"]
+    for k, match in enumerate(matches(circuit["match"])):
+        parent = f"parent {k + 1}" if len(copiers) > 1 else "parent"
+        share = f"{circuit['on_parents'][k]:.0%} of its attention"
+        says = f"1. Copy: in layer 0, head {copiers[k]} puts {share} on a position's {parent}"
+        axes = "position attended to (the first 12)", "position attending", "mean attention"
+        first = matrix(f"parent {k + 1}", patterns[copiers[k], :12, :12], says, *axes)
+        rows.append([first, match | {"says": f"2. {match['says']}"}])
+    shares = (
+        f"{circuit['found'].mean():.0%} of layer 1's attention ({circuit['uniform']:.0%} by chance)"
+    )
+    says = f"3. Vote: the matches get {shares}, and each votes on the next token"
+    axes = "the token predicted", "the token attended to", "logit, sum of the heads"
+    rows[0].append(matrix("votes", circuit["votes"].sum(0), says, *axes))
+    return rows
+
+
+def look(x: Any, patterns: Any, answers: dict[str, Any], unit: str) -> list[Panel]:
+    """One sequence (T, ...), each head's attention (layers, H, T) from its end, and the answers."""
+    heads = [f"{layer}.{head}" for layer, head in np.ndindex(patterns.shape[:2])]
+    tokens = x.tolist() if x.ndim == 1 and len(x) <= 100 else []
+    axes = "the sequence's tokens" if tokens else "position", "layer.head", "attention"
+    says = "Where each head looks from the last position"
+    left = matrix("attention", patterns.flatten(0, 1), says, *axes)
+    right = chart("prediction", answers, "What is predicted there", "answer", unit)
+    return [left | dict(xticks=tokens, yticks=heads, span=2), right]
+
+
+# Arranging panels --------------------------------------------------------------------------------
+
+
+def grid(panels: list[Panel], columns: int = 3) -> list[list[Panel]]:
+    return [panels[i : i + columns] for i in range(0, len(panels), columns)]
+
+
+def titled(name: str, panels: list[Panel], run: str = "", colour: str = "") -> list[Panel]:
+    """The panels, marked as those of one model. Its seeds share a `run` and a `colour`."""
+    whose = dict(run=run or name, colour=colour or name)
+    return [p | whose | {"title": f"{name}\n{p.get('title', '')}".strip()} for p in panels]
+
+
+def _whose(panel: Panel) -> tuple[str, str]:
+    """A panel's run and its own title. The oldest saved figures have the run only in the title."""
+    name, both, title = panel.get("title", "").partition("\n")
+    return (panel.get("run", name), title) if both or "run" in panel else ("", name)
 
 
 def pick(panels: list[Panel], patterns: str) -> list[Panel]:
@@ -238,7 +391,7 @@ def pick(panels: list[Panel], patterns: str) -> list[Panel]:
         found = [p for p in panels if fnmatch.filter([p["ylabel"], p.get("title", "")], pattern)]
         if not found:
             labels = ", ".join(dict.fromkeys(panel["ylabel"] for panel in panels))
-            raise ValueError(f"--only {pattern} fits no panel's title, and none of: {labels}")
+            raise UserError(f"--only {pattern} fits no panel's title, and none of: {labels}")
         picked += found
     return picked
 
@@ -246,48 +399,47 @@ def pick(panels: list[Panel], patterns: str) -> list[Panel]:
 def overlay(panels: list[Panel], line: str) -> list[Panel]:
     """Take one line from each model's panel, and draw the models together."""
     merged: dict[tuple[str, str], Panel] = {}
-    for panel in panels:
-        if line in panel.get("series", {}):
-            model, _, title = panel.get("title", "").partition("\n")
-            new = panel | dict(title=f"{title}: {line}", series=defaultdict(list))
-            shared = merged.setdefault((title, panel["ylabel"]), new)
-            shared["series"][model] += panel["series"][line]
-            if shared.get("borders") != panel.get("borders"):
-                shared["borders"] = []
+    for panel in [panel for panel in panels if line in panel.get("series", {})]:
+        run, title = (
+            _whose(panel) if "\n" in panel.get("title", "") else (panel.get("title", ""), "")
+        )
+        new = {key: value for key, value in panel.items() if key not in ("run", "margins")}
+        new |= dict(title=f"{title}: {line}", series=defaultdict(list), colours={})
+        new["says"] = f"{panel.get('says', title)}: {line}"
+        shared = merged.setdefault((title, panel["ylabel"]), new)
+        shared["series"][run] += panel["series"][line]
+        shared["colours"][run] = panel.get("colour", run)
+        if shared.get("borders") != panel.get("borders"):
+            shared["borders"] = []
     if not merged:
-        lines = ", ".join(dict.fromkeys(name for p in panels for name in p.get("series", [])))
-        raise ValueError(f"--line {line} is none of: {lines}")
+        names = ", ".join(dict.fromkeys(name for p in panels for name in p.get("series", [])))
+        raise UserError(f"--line {line} is none of: {names}")
     return list(merged.values())
 
 
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        sys.exit(f"error: {message}")
-
-
-def main(argv: list[str] | None = None) -> None:
-    parser = Parser(description="Draw training curves, or saved results.", allow_abbrev=False)
-    parser.add_argument("paths", nargs="+", metavar="RUN", help="run folders, or .json results")
+@flags.script
+def main(argv: list[str]) -> None:
+    parser = flags.Parser("Draw training curves, or saved results.", "RUN... [flags]")
+    parser.add_argument(
+        "paths", nargs="+", type=flags.user_path, help="run folders or .json results"
+    )
     parser.add_argument("--out", type=figure_path, help="[beside one input, else curves.png]")
-    parser.add_argument("--only", help="y labels or titles of panels to keep, as in 'loss,*QK*'")
+    parser.add_argument("--only", action="append", help="y labels or titles, as in 'loss,*QK*'")
     parser.add_argument("--line", help="draw this line of every model together, as in 'layer 2'")
     parser.add_argument("--columns", type=int, choices=range(1, 9), help="panels in a row")
     args = parser.parse_args(argv)
-    paths = [Path(os.path.expanduser(path)) for path in args.paths]
-    results = [path for path in paths if path.suffix == ".json"]
-    folders = [path for path in paths if path not in results]
-    beside = paths[0].with_suffix(".png") if results else paths[0] / "curves.png"
-    try:
-        rows = grid(curves(by_name(folders, read_log))) if folders else []
-        rows += [row for path in results for row in read_panels(path)]
-        if args.only or args.line or args.columns:
-            panels = [panel for row in rows for panel in row]
-            panels = pick(panels, args.only) if args.only else panels
-            rows = grid(overlay(panels, args.line) if args.line else panels, args.columns or 3)
-        draw(rows, args.out or (beside if len(paths) == 1 else Path("curves.png")))
-    except (ValueError, OSError, argparse.ArgumentTypeError) as error:
-        parser.error(str(error))
+    results = [path for path in args.paths if path.suffix == ".json"]
+    folders = [path for path in args.paths if path not in results]
+    rows = training(*folders) if folders else []
+    rows += [row for path in results for row in read_panels(path)]
+    if args.only or args.line or args.columns:
+        panels = [panel for row in rows for panel in row]
+        panels = pick(panels, ",".join(args.only)) if args.only else panels
+        rows = grid(overlay(panels, args.line) if args.line else panels, args.columns or 3)
+    beside = results[0].with_suffix(".png") if results else folders[0] / "curves.png"
+    draw(rows, args.out or (beside if len(args.paths) == 1 else Path("curves.png")))
 
 
+keep_released_names(globals(), "plots")
 if __name__ == "__main__":
     main()

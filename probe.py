@@ -1,92 +1,32 @@
-"""What one model computes: accuracy by shot, linear probes, attention, ablation and patching.
+"""What one model computes: accuracy by shot, attention, circuits, probes and interventions.
 
-    python probe.py decode runs/modexp-10-10-4 --latents inner,b
+    python probe.py induction pretrained/markov-n2.pt
+    python probe.py decode pretrained/modexp-10-10-4.pt --latents inner,b
 
-Every analysis works on any task, through its splits and latents. A latent called "block" cuts the
-sequence into blocks. Shots, Decode and Attention are Secs. 3.1 and 3.2 and Appendices C and D of
-Curricula; Ablate and Patch are the causal tests that its Sec. 5 leaves to future work.
+Each analysis is a function from a model and some sequences to arrays, and works on any task that
+has what it needs. The commands, in the last section, print those arrays and have them drawn.
+`induction` is Mechanism 1 of Transfer. `decode` is Sec. 3.2 and Appendix C of Curricula, and the
+interventions are the causal tests that its Sec. 5 leaves to future work.
 """
 
 import itertools
-import os
 import re
-import warnings
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, einsum
 
 import plots
 import train
-from model import Hook, Transformer
+from model import EVERYWHERE, Hook, Transformer
+from nanoicl import checks, flags, folder, keep_released_names, logs, machine
+from nanoicl.flags import Settings, UserError, flag, list_flag, user_path
 from plots import Panel
-from tasks import Array, Batch, Parser, Settings, Task, UserError, columns, flag, script, user_path
-
-# Reading and changing a model's activations ------------------------------------------------------
-
-
-def residuals(model: Transformer, batch: Batch) -> Array:
-    """(layers, B, A, D): the residual stream after each layer, at the answer positions."""
-    parts: list[list[Tensor]] = [[] for _ in model.blocks]
-
-    def record(layer: int, site: str, value: Tensor) -> Tensor:
-        if site == "resid":
-            parts[layer].append(value[:, batch.at])
-        return value
-
-    train.predict(model, batch.x, slice(None), record)
-    return torch.stack([torch.cat(part) for part in parts]).numpy()
-
-
-def without_head(layer: int, head: int) -> Hook:
-    def hook(here: int, site: str, value: Tensor) -> Tensor:
-        if (here, site) == (layer, "z"):
-            value[:, head] = 0
-        return value
-
-    return hook
-
-
-@torch.no_grad()
-def patched(model: Transformer, x: Tensor, donor: Tensor, layer: int, where: Array) -> Tensor:
-    """model(x), but the stream that leaves `layer` is the donor's at the positions `where`."""
-
-    def swap(here: int, site: str, value: Tensor) -> Tensor:
-        if (here, site) == (layer, "resid"):
-            ours, theirs = value.chunk(2)
-            ours[:, where] = theirs[:, where]
-        return value
-
-    pairs = zip(x.split(32), donor.split(32), strict=True)  # each pair runs as one batch
-    return torch.cat([model(torch.cat(pair), hook=swap).chunk(2)[0] for pair in pairs])
-
-
-def probe_score(features: Array, labels: Array, guess: bool = False) -> float:
-    """Fit on 80% and score on the rest: accuracy for classes, R^2 for real numbers.
-
-    With `guess`, ignore the features and answer the commonest class, or the mean.
-    """
-    # Threads make these small fits several times slower. Say so before scikit-learn loads.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    from sklearn.dummy import DummyClassifier, DummyRegressor
-    from sklearn.exceptions import ConvergenceWarning
-    from sklearn.linear_model import LogisticRegression, Ridge
-    from sklearn.preprocessing import StandardScaler
-
-    cut = len(labels) * 4 // 5
-    if labels.dtype.kind == "f":
-        probe = DummyRegressor() if guess else Ridge()
-    else:
-        guess = guess or len(set(labels[:cut])) == 1
-        probe = DummyClassifier() if guess else LogisticRegression(C=1, max_iter=50)
-    features = StandardScaler().fit(features[:cut]).transform(features)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ConvergenceWarning)
-        warnings.filterwarnings("ignore", "The number of unique classes|Unknown solver options")
-        return probe.fit(features[:cut], labels[:cut]).score(features[cut:], labels[cut:])
-
+from tasks import Array, Batch, Task, columns
 
 # Reading a batch ---------------------------------------------------------------------------------
 
@@ -94,8 +34,9 @@ def probe_score(features: Array, labels: Array, guess: bool = False) -> float:
 def latent(batch: Batch, name: str) -> Array:
     """(B, A): a hidden variable, or "y" for the answers themselves."""
     known = {"y": batch.y.numpy().reshape(*batch.y.shape[:2], -1)[..., 0]} | batch.latents
+    known = {key: value for key, value in known.items() if np.shape(value) == batch.y.shape[:2]}
     if name not in known:
-        raise UserError(f"this task has no latent {name!r}: choose from {', '.join(known)}")
+        raise UserError(f"this task has no (B, A) latent {name!r}: choose from {', '.join(known)}")
     return known[name]
 
 
@@ -113,19 +54,19 @@ def meets(batch: Batch, conditions: str) -> Array:
 
 
 def hits(output: Tensor, wanted: Array) -> Array:
-    """(B, A): the top class is the wanted one, or a number is within 0.3 standard deviations."""
+    """(B, A): the top class is the wanted one, or a number is within 30% of the wanted one."""
     if wanted.dtype.kind == "f":
-        return abs(output[..., 0].numpy() - wanted) < 0.3 * wanted.std()
+        return abs(output[..., 0].numpy() - wanted) <= 0.3 * abs(wanted)
     return output.argmax(-1).numpy() == wanted
 
 
 def share(right: Array, among: Array) -> Array:
-    """(A,): the accuracy of some of the answers at each shot, or NaN where there are none."""
+    """(A,): the mean over some of the answers at each shot, or NaN where there are none."""
     return np.ma.array(right, mask=~among).mean(0).filled(np.nan)
 
 
 def block_starts(batch: Batch) -> list[int]:
-    """The first shot of each block."""
+    """The first shot of each block, as marked by a latent called "block"."""
     blocks = batch.latents["block"][0] if "block" in batch.latents else np.zeros(1)
     return np.unique(blocks, return_index=True)[1].tolist()
 
@@ -136,29 +77,287 @@ def block_positions(batch: Batch) -> list[Array]:
     return np.split(np.arange(batch.x.shape[1]), cuts.numpy())
 
 
-def by_shot(title: str, ylabel: str, batch: Batch, series: dict[str, Any], first: int = 0) -> Panel:
+def key_shot(batch: Batch) -> int:
+    """The most telling answer: the first of the last block, or without blocks the last of all."""
+    return block_starts(batch)[-1] or len(batch.at) - 1
+
+
+def fitting_set(task: Task, size: int, test: Batch) -> Batch:
+    """Fresh training sequences, with the blocks that the test sequences have."""
+    many = checks.checked_sample(task, np.random.default_rng(1), size, "train")
+    blocks = test.latents.get("block")
+    if blocks is None or (blocks != blocks[0]).any() or (many.latents["block"] == blocks[0]).all():
+        return many
+    # Vanilla trains on three kinds of sequence, and is tested on one.
+    many = checks.checked_sample(task, np.random.default_rng(1), 4 * size, "train")
+    alike = np.flatnonzero((many.latents["block"] == blocks[0]).all(1))
+    return many.take(alike[:size] if len(alike) else slice(size))
+
+
+# Looking: activations, attention and circuits ----------------------------------------------------
+
+
+def activations(
+    model: Transformer, x: Tensor, sites: Collection[str] = (), at: Any = EVERYWHERE
+) -> dict[tuple[int, str], Tensor]:
+    """Every activation, by (layer, site). To save memory, name some sites or positions."""
+    parts, size = defaultdict(list), 0
+
+    def record(layer: int, site: str, value: Tensor) -> None:
+        nonlocal size
+        if site in sites or not sites:
+            parts[layer, site].append(value[..., at, :].to("cpu", copy=True))
+            size += parts[layer, site][-1].numel()
+            checks.check_numbers(size, "--size, or keep fewer sites")
+
+    train.predict(model, x, EVERYWHERE, record)
+    return {key: torch.cat(parts.pop(key)) for key in list(parts)}
+
+
+def residuals(model: Transformer, batch: Batch) -> Array:
+    """(layers, B, A, D): the residual stream after each layer, at the answer positions."""
+    return torch.stack(list(activations(model, batch.x, ["resid"], batch.at).values())).numpy()
+
+
+def attention_by_block(patterns: Tensor, batch: Batch) -> Array:
+    """(..., blocks): how much of the last block's attention (..., T, S) goes to each block."""
+    blocks = block_positions(batch)
+    received = patterns.numpy()[..., blocks[-1], :].mean(-2)
+    return np.stack([received[..., block].sum(-1) for block in blocks], -1)
+
+
+def has_induction(model: Transformer, task: Task, batch: Batch) -> bool:
+    return model.config.layers > 1 and task.graph() is not None and not batch.x.is_floating_point()
+
+
+@torch.no_grad()
+def induction(model: Transformer, task: Task, batch: Batch) -> dict[str, Tensor]:
+    """The two-layer circuit that finds the query among the context's parents.
+
+    copiers    (K,)          the first-layer head that looks most at each parent
+    on_parents (K,)          the share of its attention that lands there
+    match      (K, H, V, V)  a second-layer head's scores: [query token, position's parent token]
+    votes      (H, V, V)     what that head adds to the logits: [token attended to, logit]
+    found      (H,)          its share of attention on positions whose parents are the query
+    uniform    ()            the share that equal attention to all positions would give
+    """
+    if (graph := task.graph()) is None or not has_induction(model, task, batch):
+        raise UserError("an induction circuit needs two layers, and tokens with a parent graph()")
+    table, first, second = model.embed.table, model.blocks[0].attn, model.blocks[1].attn
+    on_parents, copiers = train.parent_attention(model, batch.x[:256], graph).max(0)
+    keys = table @ first.W_OV[copiers]  # (K, V, D): each parent's token, as its head copies it
+    queries = torch.cat([table[None], keys[:-1]])  # the query's earlier tokens are copied too
+    match = einsum("kqd,hde,kpe->khqp", queries, second.W_QK, keys)
+
+    x, last = batch.x.numpy(), int(batch.at[-1])
+    query = x[:, last - np.arange(len(graph)), None]  # (B, K, 1), nearest first
+    matching = ((x[:, graph] == query) & (graph >= 0)).all(1)[:, : last + 1]  # (B, S)
+    targets = torch.tensor(matching).float()[matching.any(1)]  # where there is something to find
+    pattern = activations(model, batch.x, ["pattern"], [last])[1, "pattern"][:, :, 0, : last + 1]
+    found = einsum("bhs,bs->h", pattern[matching.any(1)], targets) / len(targets)
+    votes = table @ second.W_OV @ model.unembed
+    circuit = dict(copiers=copiers, on_parents=on_parents, match=match, votes=votes)
+    return circuit | dict(found=found, uniform=targets.mean())
+
+
+# Probes: is a latent there? ----------------------------------------------------------------------
+
+
+def linear_probe(features: Array, labels: Array, cut: int, guess: bool = False) -> Array:
+    """Fit on the rows before `cut`, and score each later one. The mean is the accuracy, or R^2.
+
+    With `guess`, ignore the features and answer the commonest class, or the mean.
+    """
+    from sklearn import dummy, linear_model, preprocessing  # here, since it is slow to import
+
+    if real := labels.dtype.kind == "f":
+        probe = dummy.DummyRegressor() if guess else linear_model.Ridge()
+    elif guess or len(set(labels[:cut])) == 1:
+        probe = dummy.DummyClassifier()
+    else:
+        probe = linear_model.LogisticRegression(C=1, max_iter=50)
+    features = preprocessing.StandardScaler().fit(features[:cut]).transform(features)
+    read, truth = probe.fit(features[:cut], labels[:cut]).predict(features[cut:]), labels[cut:]
+    return 1 - (read - truth) ** 2 / (truth.var() or 1) if real else read == truth
+
+
+def decode(model: Transformer, fit: Batch, test: Batch, names: list[str]) -> dict[str, Any]:
+    """For each latent, the scores (B, A) on `test` of a probe on each layer, and of three nulls.
+
+    A probe is fitted for each shot. The nulls have shuffled labels, no features at all, and the
+    features of an untrained model, at the layer where the trained one does best.
+    """
+    if len(fit.at) != len(test.at):
+        raise UserError("the splits have different numbers of answers: use --protocol paper")
+    wanted = {name: np.concatenate([latent(fit, name), latent(test, name)]) for name in names}
+    stream, blank = (
+        np.concatenate([residuals(each, fit), residuals(each, test)], 1)
+        for each in (model, train.untrained(model.config))
+    )
+    shots, results = range(len(test.at)), {}
+
+    def scores(stream: Array, layers: Any, labels: Array, guess: bool = False) -> Array:
+        def one(layer: int, shot: int) -> Array:
+            return linear_probe(stream[layer, :, shot], labels[:, shot], len(fit.x), guess)
+
+        return np.stack(machine.in_threads(one, np.broadcast_to(layers, len(shots)), shots), 1)
+
+    for name, labels in wanted.items():
+        found = {f"layer {i}": scores(stream, i, labels) for i in range(len(stream))}
+        best = np.mean(list(found.values()), axis=1).argmax(0)  # (A,)
+        found["shuffled"] = scores(stream, -1, np.random.default_rng(0).permutation(labels))
+        found["majority"] = scores(stream, -1, labels, guess=True)
+        results[name] = found | {"untrained": scores(blank, best, labels)}
+    return results
+
+
+# Interventions: is it used? ----------------------------------------------------------------------
+
+
+def without_head(layer: int, head: int) -> Hook:
+    """A hook that silences one head. As in Python, -1 is the last layer or head."""
+
+    def hook(here: int, site: str, value: Tensor) -> Tensor:
+        if site == "z" and here == checks.index("layer", layer, getattr(here, "of", 128)):
+            value = value.clone()
+            value[:, checks.index("head", head, value.shape[1])] = 0
+        return value
+
+    return hook
+
+
+def ablate(model: Transformer, task: Task, batch: Batch) -> dict[str, Array]:
+    """Each of the task's metrics, (layers, H), with one head silenced at a time."""
+    shape = model.config.layers, model.config.heads
+    rows = [train.evaluate(model, task, batch, without_head(*head)) for head in np.ndindex(shape)]
+    keys = [key for key, value in rows[0].items() if isinstance(value, float)]
+    return {key: np.reshape([row[key] for row in rows], shape) for key in keys}
+
+
+def patched(model: Transformer, x: Tensor, donor: Tensor, layer: int, where: Array) -> Tensor:
+    """model(x), but the stream that leaves `layer` is the donor's at the positions `where`."""
+    layer = checks.index("layer", layer, model.config.layers)
+
+    def swap(here: int, site: str, value: Tensor) -> None:
+        if (here, site) == (layer, "resid"):
+            ours, theirs = value.chunk(2)
+            ours[:, where] = theirs[:, where]
+
+    size = machine.slice_size(model, x)
+    pairs = zip(x.split(size), donor.split(size), strict=True)  # each pair runs as one batch
+    with machine.in_mode(model, training=False):
+        return torch.cat([model(torch.cat(pair), hook=swap).chunk(2)[0] for pair in pairs])
+
+
+def patch(model: Transformer, batch: Batch, donor: Tensor, wanted: Array) -> Array:
+    """(layers, blocks, A): the share of answers that become `wanted`, after one block is patched.
+
+    Patching the last layer at an answer just copies the donor's output, so those cells are NaN.
+    """
+    blocks, layers = block_positions(batch), range(model.config.layers)
+    follows = np.zeros((len(layers), len(blocks), len(batch.at)))
+    for layer, (block, where) in itertools.product(layers, enumerate(blocks)):
+        output = patched(model, batch.x, donor, layer, where)[:, batch.at]
+        follows[layer, block] = hits(output, wanted).mean(0)
+        if layer == layers[-1]:
+            follows[layer, block, np.isin(batch.at, where)] = np.nan
+    return follows
+
+
+def interchange(
+    model: Transformer, task: Task, fit: Batch, test: Batch, name: str, layer: int = -2,
+    shot: int | None = None, rank: int = 32, steps: int = 300,
+) -> dict[str, Array]:  # fmt: skip
+    """Does the model use a latent? Distributed alignment search, after Geiger et al.
+
+    Learn a subspace of one layer's stream at one answer, such that swapping it in from a donor
+    gives the answer that follows from the donor's latent and the receiver's other latents.
+    Returns whether that happens, (pairs, 1), for the learned subspace and for a random one.
+    """
+    shot = checks.index("shot", key_shot(test) if shot is None else shot, len(test.at))
+    layer, at = checks.index("layer", layer, model.config.layers), test.at[[shot]]
+    if rank > model.config.d_model:
+        raise UserError(f"--rank {rank} is more than the stream's width, {model.config.d_model}")
+
+    def pairs(batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """Receivers, their donors' streams and the wanted answers. Each row is the next's donor."""
+        swapped = batch.latents | {name: np.roll(latent(batch, name), 1, 0)}
+        if (wanted := task.counterfactual(swapped)) is None:
+            raise UserError(f"{task} does not say what a swap should give: add counterfactual()")
+        if np.array_equal(wanted[:, shot], batch.y[:, shot]):
+            raise UserError(f"counterfactual() does not use {name} at shot {shot}: choose another")
+        values = [v[:, shot] for v in batch.latents.values() if np.shape(v) == batch.y.shape[:2]]
+        unlike = np.all([v != np.roll(v, 1) for v in values if len(set(v)) > 1], axis=0)
+        if not unlike.any():
+            raise UserError("no two sequences differ in all their latents: raise --size")
+        x = batch.x[:, : at + 1]
+        theirs = activations(model, x, ["resid"], at)[layer, "resid"].roll(1, 0)
+        return x[unlike], theirs[unlike], checks.as_tensor(wanted[unlike][:, [shot]])
+
+    def answer(x: Tensor, theirs: Tensor, directions: Tensor) -> Tensor:
+        basis = torch.linalg.qr(directions).Q  # (D, rank), orthonormal
+
+        def swap(here: int, site: str, value: Tensor) -> Tensor:
+            if (here, site) == (layer, "resid"):
+                value = value.detach().clone()
+                value[:, -1:] += (theirs - value[:, -1:]) @ basis @ basis.T
+            return value
+
+        return model(x, at, swap)
+
+    (x, theirs, wanted), (tested, donors, truth) = pairs(fit), pairs(test)
+    random = checks.noise((model.config.d_model, rank)).float()
+    learned = random.clone().requires_grad_()
+    optimizer = torch.optim.Adam([learned], lr=0.1)
+    with machine.in_mode(model, training=False):
+        for rows in np.random.default_rng(0).integers(len(x), size=(steps, 64)):
+            with torch.enable_grad():
+                loss = task.loss(answer(x[rows], theirs[rows], learned), wanted[rows]).mean()
+                (learned.grad,) = torch.autograd.grad(loss, learned)
+            optimizer.step()
+        parts = list(zip(tested.split(64), donors.split(64), strict=True))
+        truth = truth.reshape(len(truth), 1, -1)[..., 0]
+        return {
+            kind: hits(torch.cat([answer(*part, basis) for part in parts]), truth.numpy())
+            for kind, basis in dict(learned=learned, random=random).items()
+        }
+
+
+# The commands: each prints an analysis's numbers, and returns rows of panels to draw -------------
+
+
+def table(title: str, rows: dict[str, Any]) -> None:
+    print(f"  {title}")
+    for name, row in rows.items():
+        cells = [f"{v:4.2f}" if v.dtype.kind == "f" else f"{v:4}" for v in np.asarray(row)]
+        print("   ", name.ljust(max(9, *map(len, rows))), *cells)
+
+
+def by_shot(
+    title: str, ylabel: str, batch: Batch, series: dict[str, Any], first: int = 0, **more: Any
+) -> Panel:
     """Print a table with a column for each shot from `first` on, and return it as a panel."""
     shots = np.arange(first, len(batch.at))
     table(f"{title}: {ylabel}, by shot", {"": shots} | series)
     lines = {name: [(shots, values)] for name, values in series.items()}
     borders = [start - 0.5 for start in block_starts(batch) if start > first]
     labels = dict(title=title, xlabel="shot", ylabel=ylabel)
-    return dict(kind="lines", series=lines, borders=borders, **labels)
+    return dict(kind="lines", series=lines, borders=borders, **labels, **more)
 
 
-def by_layer(title: str, xlabel: str, values: Array) -> Panel:
+def by_layer(title: str, xlabel: str, values: Array, says: str = "", unit: str = "") -> Panel:
     table(f"{title}, by {xlabel}", {f"layer {i}": row for i, row in enumerate(values)})
-    return dict(kind="heatmap", values=values, title=title, xlabel=xlabel, ylabel="layer")
+    return plots.matrix(title, values, says or title, xlabel, "layer", unit)
 
 
-def table(title: str, rows: dict[str, Any]) -> None:
-    print(f"  {title}")
-    for name, row in rows.items():
-        cells = [f"{v:4.2f}" if v.dtype.kind == "f" else f"{v:4}" for v in row]
-        print("   ", name.ljust(max(9, *map(len, rows))), *cells)
-
-
-# The analyses: each prints its numbers, and returns rows of panels -------------------------------
+def _summarise(scores: dict[str, Array], title: str, shot: int = 0) -> tuple[dict, dict]:
+    """The means of some scores (B, A), and the margins of their 95% intervals. Prints one shot."""
+    means = {name: each.mean(0) for name, each in scores.items()}
+    margins = {name: 1.96 * each.std(0) / len(each) ** 0.5 for name, each in scores.items()}
+    print(f"  {title}, with a 95% interval")
+    for name in scores:
+        print(f"    {name:9} {means[name][shot]:.3f} +- {margins[name][shot]:.3f}")
+    return means, margins
 
 
 @dataclass
@@ -174,56 +373,63 @@ class Analysis(Settings):
 class Shots(Analysis):
     """Accuracy at each shot, beside the ideal predictor, and errors in the last block."""
 
-    where: str = flag("", "set apart the answers with these latents, as in a=30 or a=30,x=0-1")
+    where: str = list_flag("", "set apart the answers with these latents, as in a=30 or a=30,x=0-1")
     against: str = flag("y", "the latent that counts as the right answer")
     last: int = flag(0, "count errors in this many final shots; 0 for the last block")
 
     def __call__(self, model: Transformer, task: Task, batch: Batch) -> list[list[Panel]]:
-        wanted = latent(batch, self.against)
+        wanted, output = latent(batch, self.against), train.predict(model, batch.x, batch.at)
         chosen = meets(batch, self.where) if self.where else np.ones(wanted.shape, dtype=bool)
         slices = {self.where: chosen, "others": ~chosen} if self.where else {"model": chosen}
-        right = hits(train.predict(model, batch.x, batch.at), wanted)
         first = max(0, len(batch.at) - self.last) if self.last else block_starts(batch)[-1]
+        # Where the answer is a real number or a random draw, only the loss can rank two models.
+        by_loss = self.against == "y" and (wanted.dtype.kind == "f" or batch.soft_y is not None)
+        measure = "loss" if by_loss else f"share of answers equal to {self.against}"
 
-        accuracy, errors, last_errors = {}, {}, {}
+        def score(output: Tensor) -> Array:
+            return task.loss(output, batch.target).numpy() if by_loss else hits(output, wanted)
+
+        scores, errors, finals = {}, {}, {}
         for name, among in slices.items():
-            accuracy[name] = share(right, among)
-            wrong = (among & ~right)[:, first:]
+            scores[name] = share(score(output), among)
+            wrong = (among & ~hits(output, wanted))[:, first:]
             is_last = wrong.cumsum(1) == wrong.sum(1, keepdims=True)  # no error comes later
-            errors[name], last_errors[name] = wrong.sum(0), (wrong & is_last).sum(0)
+            errors[name], finals[name] = wrong.sum(0), (wrong & is_last).sum(0)
             print(f"  {name}: {wrong.sum()} errors in {among[:, first:].sum()} from shot {first}")
         if (ideal := task.ideal(batch)) is not None:
-            accuracy[f"ideal {self.where}".strip()] = share(hits(ideal, wanted), chosen)
-        return [
-            [
-                by_shot(self.split, f"share of answers equal to {self.against}", batch, accuracy),
-                by_shot(self.split, f"errors in {self.size} sequences", batch, errors, first),
-                by_shot(self.split, "sequences with their last error", batch, last_errors, first),
-            ]
+            scores[f"ideal {self.where}".strip()] = share(score(ideal), chosen)
+        if by_loss:
+            scores["chance"] = share(score(0 * output), chosen)
+        counted, last = f"errors in {self.size} sequences", "sequences with their last error"
+        row = [
+            by_shot(self.split, measure, batch, scores, says="How good each answer is"),
+            by_shot(self.split, counted, batch, errors, first, says="Where the errors are"),
+            by_shot(self.split, last, batch, finals, first, says="Where the errors end"),
         ]
+        return [[row[0] | {"blocks": task.block_names}, *row[1:]]]
 
 
 @dataclass
 class Decode(Analysis):
-    """Linear probes for each latent, layer and shot, with two controls."""
+    """Linear probes for each latent, layer and shot, with three nulls."""
 
-    size: int = flag(1000, "number of sequences, of which 80% fit the probe", 10, 100_000)
-    latents: str = flag("y", "what to decode, as in y,inner,b")
+    size: int = flag(1000, "sequences that score the probe", 10, 100_000)
+    latents: str = list_flag("y", "what to decode, as in y,inner,b")
+    fit: int = flag(8000, "training sequences that fit it", 10, 100_000)
+    protocol: str = flag("unseen", "paper: fit on 80% of the --size", choices="unseen paper")
 
     def __call__(self, model: Transformer, task: Task, batch: Batch) -> list[list[Panel]]:
-        latents = {name: latent(batch, name) for name in self.latents.replace(",", " ").split()}
-        stream = residuals(model, batch).swapaxes(1, 2)  # (layers, A, B, D)
-
-        def scores(layer: Array, labels: Array, guess: bool = False) -> Array:
-            return np.array([probe_score(*s, guess) for s in zip(layer, labels.T, strict=True)])
-
-        row = []
-        for name, labels in latents.items():
-            series = {f"layer {i}": scores(layer, labels) for i, layer in enumerate(stream)}
-            series["shuffled"] = scores(stream[-1], np.random.default_rng(0).permutation(labels))
-            series["majority"] = scores(stream[-1], labels, guess=True)
-            score = "probe R^2" if labels.dtype.kind == "f" else "probe accuracy"
-            row.append(by_shot(name, score, batch, series))
+        if self.protocol == "paper":  # nearly every scored (a, b) is then among the fitted ones
+            cut = len(batch.x) * 4 // 5
+            fit, batch = batch.take(slice(cut)), batch.take(slice(cut, None))
+        else:
+            fit = fitting_set(task, self.fit, batch)
+        row, shot, names = [], key_shot(batch), self.latents.replace(",", " ").split()
+        for name, scores in decode(model, fit, batch, names).items():
+            unit = "probe R^2" if latent(batch, name).dtype.kind == "f" else "probe accuracy"
+            means, margins = _summarise(scores, f"{name} at shot {shot}", shot)
+            panel = by_shot(name, unit, batch, means, says=f"Reading {name} from the stream")
+            row.append(panel | dict(margins=margins, blocks=task.block_names))
         return [row]
 
 
@@ -232,18 +438,16 @@ class Attention(Analysis):
     """Each head's mean attention, and how much of the last block's goes to each block."""
 
     def __call__(self, model: Transformer, task: Task, batch: Batch) -> list[list[Panel]]:
-        patterns, blocks = train.mean_attention(model, batch.x), block_positions(batch)
-        style = dict(kind="heatmap", xlabel="attended to", ylabel="attending")
-        borders = [int(block[0]) - 0.5 for block in blocks[1:]]
-        rows, shares = [], {}
-        for layer, heads in enumerate(patterns.numpy()):
-            named = {f"head {layer}.{head}": pattern for head, pattern in enumerate(heads)}
-            rows.append([dict(style, title=k, values=v, borders=borders) for k, v in named.items()])
-            for name, pattern in named.items():
-                received = pattern[blocks[-1]].mean(0)  # (S,)
-                shares[name] = [received[block].sum() for block in blocks]
+        patterns, panels, shares = train.mean_attention(model, batch.x), [], {}
+        borders = [int(block[0]) - 0.5 for block in block_positions(batch)[1:]]
+        for layer, head in np.ndindex(patterns.shape[:2]):
+            name, pattern = f"head {layer}.{head}", patterns[layer, head]
+            shares[name] = attention_by_block(pattern, batch)
+            axes = "attended to", "attending", "mean attention"
+            panel = plots.matrix(name, pattern, f"Which positions {name} looks at", *axes)
+            panels.append(panel | dict(borders=borders, blocks=task.block_names))
         table("attention from the last block, by block", shares)
-        return rows
+        return plots.grid(panels, model.config.heads)
 
 
 @dataclass
@@ -253,17 +457,12 @@ class Ablate(Analysis):
     size: int = flag(500, "number of sequences", 10, 100_000)
 
     def __call__(self, model: Transformer, task: Task, batch: Batch) -> list[list[Panel]]:
-        layers, heads = range(model.config.layers), range(model.config.heads)
-        intact = train.evaluate(model, task, batch)
-        rows = [
-            [train.evaluate(model, task, batch, without_head(i, j)) for j in heads] for i in layers
-        ]
-        panels = []
-        for key, value in intact.items():
-            if isinstance(value, float):
-                grid = np.array([[row[key] for row in layer] for layer in rows])
-                panels.append(by_layer(f"{key} ({value:.2f} intact)", "silenced head", grid))
-        return [panels]
+        intact, row = train.evaluate(model, task, batch), []
+        for key, grid in ablate(model, task, batch).items():
+            says = f"With one head silenced ({intact[key]:.2f} intact)"
+            title, unit = f"{key} ({intact[key]:.2f} intact)", key.replace("_", " ")
+            row.append(by_layer(title, "silenced head", grid, says, unit))
+        return [row]
 
 
 @dataclass
@@ -276,55 +475,139 @@ class Patch(Analysis):
 
     def __call__(self, model: Transformer, task: Task, batch: Batch) -> list[list[Panel]]:
         clean = train.held_out(task, self.size)
-        donor, wanted = batch.x, latent(batch, self.against)
-        if torch.equal(donor, clean.x):  # no sequence should be its own donor
-            donor, wanted = donor.roll(1, 0), np.roll(wanted, 1, 0)
-        blocks, layers = block_positions(clean), range(model.config.layers)
-        follows = np.zeros((len(layers), len(blocks), len(clean.at)))
-        for layer, (block, where) in itertools.product(layers, enumerate(blocks)):
-            output = patched(model, clean.x, donor, layer, where)[:, clean.at]
-            follows[layer, block] = hits(output, wanted).mean(0)
-        shots = sorted({block_starts(clean)[-1], len(clean.at) - 1})
-        panels = [
-            by_layer(f"follows the donor at shot {shot}", "patched block", follows[..., shot])
-            for shot in shots
-        ]
-        return [[panel | {"limits": (0, 1)} for panel in panels]]
+        if torch.equal(batch.x, clean.x):  # no sequence should be its own donor
+            batch = batch.take(np.roll(np.arange(self.size), 1))
+        follows, row = patch(model, clean, batch.x, latent(batch, self.against)), []
+        for shot in sorted({block_starts(clean)[-1], len(clean.at) - 1}):
+            title = f"follows the donor at shot {shot}"
+            says = f"Does shot {shot} follow the donor?\n(blank: the patch is the answer itself)"
+            panel = by_layer(title, "patched block", follows[..., shot], says, "share of answers")
+            row.append(panel | dict(limits=(0, 1), xticks=task.block_names))
+        return [row]
+
+
+@dataclass
+class Interchange(Analysis):
+    """Swap one latent's learned subspace between two sequences: does the answer follow it?"""
+
+    latents: str = list_flag("inner", "what to swap, as in inner,b")
+    layer: int = flag(-2, "whose output is changed; -1 is the last", -128, 127)
+    shot: int | None = flag(None, "at which answer; None for the first of the last block", -1e9)
+    rank: int = flag(32, "dimensions of the subspace", 1, 4096)
+    fit: int = flag(4000, "training pairs that the subspace is learned on", 10, 100_000)
+    steps: int = flag(300, "updates of the subspace")
+
+    def __call__(self, model: Transformer, task: Task, batch: Batch) -> list[list[Panel]]:
+        fit, row = fitting_set(task, self.fit, batch), []
+        how = self.layer, self.shot, self.rank, self.steps
+        for name in self.latents.replace(",", " ").split():
+            found = interchange(model, task, fit, batch, name, *how)
+            means, margins = _summarise(found, f"answers that follow a swap of {name}")
+            layer = self.layer % model.config.layers
+            says = f"Does the answer follow {name}, swapped after layer {layer}?"
+            panel = plots.chart(name, means, says, f"subspace of rank {self.rank}", "share")
+            row.append(panel | dict(margins=margins, limits=(0, 1.1)))
+        return [row]
+
+
+@dataclass
+class Induction(Analysis):
+    """The induction circuit: copy each parent, match it with the query, and vote."""
+
+    def __call__(self, model: Transformer, task: Task, batch: Batch) -> list[list[Panel]]:
+        circuit = induction(model, task, batch)
+        shares = {f"head 1.{head}": share[None] for head, share in enumerate(circuit["found"])}
+        shares["uniform"] = circuit["uniform"][None]
+        print(f"  first-layer head on each parent: {circuit['copiers'].tolist()}")
+        table("share of attention on the positions that match the query", shares)
+        return plots.induction(train.mean_attention(model, batch.x[:256])[0], circuit)
 
 
 @dataclass
 class Look(Analysis):
-    """Single sequences: context, prediction and truth."""
+    """Single sequences: where each head looks from an answer, the prediction and the truth."""
 
     size: int = flag(1, "number of sequences", 1, 1000)
+    input: str = flag("", "your own tokens, with spaces or commas")
 
     def __call__(self, model: Transformer, task: Task, batch: Batch) -> list[list[Panel]]:
-        for seed in range(self.size):
-            one = task.sample(np.random.default_rng(seed), 1, self.split)
+        many = train.held_out(task, max(100, self.size), self.split)
+        if self.input:
+            many, shot = typed_in(task, many.take(slice(8)), self.input)
+            ideal = task.ideal(many)  # if it varies, it reads latents that the user has not given
+            known = ideal is not None and (ideal[:, shot] == ideal[0, shot]).all()
+            return [_look(model, many.take([0]), shot, ideal if known else None)]
+        rows = []
+        for one in (many.take([i]) for i in clearest(task, many)[: self.size]):
             output, truth = train.predict(model, one.x, one.at)[0].numpy(), latent(one, "y")[0]
             guess = output[:, 0] if truth.dtype.kind == "f" else output.argmax(-1)
-            print(task.describe(one), columns({"truth": truth, "model": guess}), "", sep="\n")
-        return []
+            with np.printoptions(precision=2, suppress=True):
+                print(task.describe(one), columns({"truth": truth, "model": guess}), sep="\n")
+            rows.append(_look(model, one, key_shot(one), task.ideal(one)))
+        return rows
 
 
-@script
+def _look(model: Transformer, one: Batch, shot: int, ideal: Tensor | None) -> list[Panel]:
+    x, classes = one.x[:, : one.at[shot] + 1], not one.y.is_floating_point()
+    outputs = {"model": train.predict(model, x, EVERYWHERE)[0, -1]}
+    outputs |= {} if ideal is None else {"ideal": ideal[0, shot]}
+    answers = {name: (v.softmax(-1) if classes else v).numpy() for name, v in outputs.items()}
+    top = np.sort(np.argsort(-sum(answers.values()))[:5])
+    shown = {"answer": top} | {name: values[top] for name, values in answers.items()}
+    table(f"the prediction at position {x.shape[1] - 1}", shown)
+    patterns = torch.cat(list(activations(model, x, ["pattern"], -1).values()))
+    return plots.look(x[0], patterns, answers, "probability" if classes else "value")
+
+
+def clearest(task: Task, batch: Batch) -> Array:
+    """The rows, first those whose context settles the answer and is not swamped by one token."""
+    rows, shot = np.arange(len(batch.x)), key_shot(batch)
+    if batch.y.is_floating_point() or (ideal := task.ideal(batch)) is None:
+        return rows
+    settled = ideal.softmax(-1)[rows, shot, batch.y[:, shot]] > 0.9
+    return np.lexsort(([x.unique(return_counts=True)[1].max() for x in batch.x], ~settled))
+
+
+def typed_in(task: Task, batch: Batch, text: str) -> tuple[Batch, int]:
+    """The batch with a user's tokens written over the start of each row, and the shot they ask."""
+    words, (vocab, _, _), end = text.replace(",", " ").split(), task.shape, int(batch.at[-1]) + 1
+    if batch.x.is_floating_point():
+        raise UserError(f"--input takes tokens, and {task} reads real numbers")
+    if not 0 < len(words) <= end or not all(w.isdecimal() and int(w) < vocab for w in words):
+        raise UserError(f"--input takes 1 to {end} tokens, each from 0 to {vocab - 1}")
+    tokens, x = list(map(int, words)), batch.x.clone()
+    if len(batch.at) == 1 and len(tokens) < end:  # this model has only ever answered at the end
+        K = 1 if (graph := task.graph()) is None else len(graph)
+        context, query = tokens[:-K], tokens[-K:]
+        if not context:
+            raise UserError(f"--input needs a context before its query of {K}: give more tokens")
+        print(f"  The model answers only at position {end - 1}, so {context} is repeated to fill")
+        print(f"  the context before the query {query}.")
+        tokens = [*(context * end)[K - end :], *query]
+    if len(tokens) - 1 not in batch.at:
+        raise UserError(f"--input must end at an answer: give {(batch.at + 1).tolist()} tokens")
+    x[:, : len(tokens)] = torch.tensor(tokens)
+    return replace(batch, x=x), batch.at.tolist().index(len(tokens) - 1)
+
+
+@flags.script
 def main(argv: list[str]) -> None:
-    parser = Parser(
-        "Look inside models: print the numbers and draw them.", "COMMAND MODEL... [flags]"
-    )
+    text = "Look inside models: print the numbers and draw them."
+    parser = flags.Parser(text, "COMMAND MODEL... [flags]")
     analysis = parser.read_command(argv, Analysis.__subclasses__())
     parser.add_argument("models", nargs="+", type=user_path, help="checkpoints or run folders")
     parser.add_argument("--out", type=plots.figure_path, default=argv[0], help="[COMMAND.png]")
     args = parser.parse_args(argv)
-    loaded, rows = [train.load(path) for path in args.models], []
-    names = plots.line_names(args.models)
-    for path, name, (model, task) in zip(args.models, names, loaded, strict=True):
-        train.say(f"== {path}")
-        for row in analysis(model, task, train.held_out(task, analysis.size, analysis.split)):
-            rows.append(plots.titled(name, row))
+    runs, rows = {path: train.read(path) for path in args.models}, []
+    for path, label in logs.labels(args.models, lambda path: folder.card(runs[path])).items():
+        machine.say(f"== {path}")
+        model, task = runs[path].model, runs[path].task
+        found = analysis(model, task, train.held_out(task, analysis.size, analysis.split))
+        rows += [plots.titled(panels=row, **label) for row in found]
     if any(rows):
         plots.save(rows, args.out)
 
 
+keep_released_names(globals(), "probe")
 if __name__ == "__main__":
     main()

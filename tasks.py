@@ -3,23 +3,17 @@
     python tasks.py --task markov --n 3     # prints one annotated sequence
 
 Every task is "read a sequence, answer at these positions". To add your own, subclass Task: its
-fields become flags (the last section does that, and can be skipped). Shape letters: see model.py.
+fields become flags. The shape letters (B, T, A and so on) are explained in model.py.
 
 Markov and Regression are Tasks 2.2 and 2.3 of "Mechanistic Interpretability of In-Context
 Learning Generalization through Structured Task Curriculum" (Transfer). Modexp is Sec. 2.1 of
 "Distinct Computations Emerge from Compositional Curricula In-Context" (Curricula).
 """
 
-import argparse
-import functools
-import math
-import os
 import re
-import sys
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import MISSING, Field, dataclass, field, fields
-from pathlib import Path
-from typing import Any, ClassVar, NoReturn
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -27,30 +21,11 @@ import torch.nn.functional as F
 from numpy.random import Generator
 from torch import Tensor
 
+from nanoicl import keep_released_names
+from nanoicl.checks import checked_sample, in_random_order
+from nanoicl.flags import TASKS, Parser, Settings, UserError, flag, script
+
 Array = np.ndarray
-TASKS: dict[str, type["Task"]] = {}
-
-
-class UserError(ValueError, argparse.ArgumentTypeError):
-    """Bad input, as opposed to a bug: scripts show it as one line, without a traceback."""
-
-
-def flag(default: Any, help: str, low: float = 0, high: float = 1e9, choices: str = "") -> Any:
-    """A dataclass field with a line of help, and a range or a list of choices."""
-    return field(default=default, metadata=dict(help=help, low=low, high=high, choices=choices))
-
-
-@dataclass
-class Settings:
-    """A dataclass whose fields are command-line flags, checked wherever their values came from."""
-
-    def __post_init__(self) -> None:
-        for f in self.flags():
-            setattr(self, f.name, convert(f, getattr(self, f.name)))
-
-    @classmethod
-    def flags(cls) -> list[Field]:
-        return [f for f in fields(cls) if f.default is not MISSING]
 
 
 @dataclass
@@ -67,12 +42,19 @@ class Batch:
         """soft_y if there is one: it gives the same gradient as y on average, with less noise."""
         return self.y if self.soft_y is None else self.soft_y
 
+    def take(self, rows: Any) -> "Batch":
+        """Some of the sequences: a slice, or an array of row numbers."""
+        B, soft_y = len(self.x), None if self.soft_y is None else self.soft_y[rows]
+        latents = {k: v[rows] if np.shape(v)[:1] == (B,) else v for k, v in self.latents.items()}
+        return replace(self, x=self.x[rows], y=self.y[rows], latents=latents, soft_y=soft_y)
+
 
 @dataclass
 class Task(Settings):
     """A subclass needs `shape` and `sample`. Its name, in lower case, becomes a --task."""
 
     splits: ClassVar[tuple[str, ...]] = ("train", "test")
+    block_names: ClassVar[tuple[str, ...]] = ()  # for figures, if a latent is called "block"
 
     def __init_subclass__(cls) -> None:
         TASKS[cls.__name__.lower()] = cls
@@ -83,6 +65,7 @@ class Task(Settings):
         raise NotImplementedError
 
     def sample(self, rng: Generator, batch_size: int, split: str = "train") -> Batch:
+        """Draw `batch_size` new sequences, with all the randomness from `rng`."""
         raise NotImplementedError
 
     def preset(self, name: str) -> dict[str, Any]:
@@ -108,6 +91,10 @@ class Task(Settings):
 
     def graph(self) -> Array | None:
         """(K, T): the k-th position that each position should attend to, or -1 for none."""
+        return None
+
+    def counterfactual(self, latents: dict[str, Array]) -> Array | None:
+        """The answers that would follow from these latents, even if no sequence has them all."""
         return None
 
     def describe(self, batch: Batch) -> str:
@@ -197,6 +184,7 @@ class Markov(Task):
             mass[: k + 1] /= mass[: k + 1].sum(0)
         return mass.reshape(-1, self.vocab, len(table)).sum(0).T
 
+    @in_random_order
     def sample(self, rng: Generator, batch_size: int, split: str = "train") -> Batch:
         K, L, each = self.n - 1, self.context, np.arange(batch_size)
         table = rng.dirichlet([self.alpha] * self.vocab, (batch_size, self.rows))
@@ -287,6 +275,7 @@ class Regression(Task):
         t = np.arange(2 * self.examples + 1)
         return np.where(t % 2 == 1, t - 1, -1)[None]
 
+    @in_random_order
     def sample(self, rng: Generator, batch_size: int, split: str = "train") -> Batch:
         beta = rng.standard_normal((batch_size, self.d, 1), dtype=np.float32)
         x = rng.standard_normal((batch_size, self.examples + 1, self.d), dtype=np.float32)
@@ -339,6 +328,7 @@ class Modexp(Task):
 
     # A mismatch split is the test split, but its subtask blocks show another a, b, or both.
     splits = ("train", "test", "mismatch", "mismatch-a", "mismatch-b")
+    block_names = ("a^x", "b^x", "b^(a^x)")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -403,7 +393,10 @@ class Modexp(Task):
         exponent = np.where(block == 2, self.inner[a, x], x)
         return self.power[base, exponent]
 
+    @in_random_order
     def sample(self, rng: Generator, batch_size: int, split: str = "train") -> Batch:
+        if self.m == 0 and "mismatch" in split:
+            raise UserError(f"--split {split} changes the subtasks, and {self.curriculum} has none")
         pairs = self.train_pairs if split == "train" else self.test_pairs
         a, b = rng.choice(pairs, batch_size).T[:, :, None]  # (B, 1) each
         order = rng.random((3, batch_size, self.p)).argsort(-1)  # x's are distinct within a block
@@ -443,6 +436,12 @@ class Modexp(Task):
                 voters = voters[:, guess == y] if votes[i, shot, y] else every_pair
         return torch.from_numpy(votes).log_()
 
+    def counterfactual(self, latents: dict[str, Array]) -> Array:
+        """Our guess at the model's last step: b^inner, whatever a and x are."""
+        block, inner = latents["block"], latents["inner"]
+        exponent = np.where(block == 2, inner, latents["x"])
+        return np.where(block == 0, inner, self.power[latents["b"], exponent])
+
     def summary(self, metrics: dict[str, Tensor]) -> dict[str, Tensor]:
         accuracy = metrics["accuracy"].mean(0)
         return {"zero_shot": accuracy[2 * self.m], "last_shot": accuracy[-1]}
@@ -462,110 +461,6 @@ def columns(lines: Mapping[str, Any]) -> str:
     return "\n".join(f"{k:9}" + " ".join(f"{v:2.4g}" for v in row) for k, row in lines.items())
 
 
-# From fields to the command line, for every script that takes a task -----------------------------
-
-
-def option(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def convert(f: Field, value: Any) -> Any:
-    """The value as the field's type, however it was typed: 1e4, 10_000, Diag."""
-    kind: type = f.type if isinstance(f.type, type) else type(f.default)
-    text, choices = str(value).strip(), f.metadata.get("choices", "")
-    if kind in (int, float):
-        low, high = f.metadata.get("low", -1e9), f.metadata.get("high", 1e9)
-        try:
-            number = float(re.sub(r",(?=\d{3}\b)", "", text) if kind is int else text)
-        except ValueError:
-            number = math.nan
-        if low <= number <= high and number == kind(number):
-            return kind(number)
-        wanted = f"{'a whole' if kind is int else 'a'} number from {low:,.10g} to {high:,.10g}"
-    elif kind is bool or choices:
-        known = {"true": True, "false": False} if kind is bool else {c: c for c in choices.split()}
-        if text.lower() in known:
-            return known[text.lower()]
-        wanted = " or ".join(known)
-    else:
-        return kind(text)
-    raise UserError(f"{option(f.name)} must be {wanted}, not {text!r}")
-
-
-def user_path(text: str | Path) -> Path:
-    """Not every shell expands a ~, and an unset $VARIABLE must not mean the current folder."""
-    if not text:
-        raise UserError("a path is empty: name a file or a folder")
-    return Path(os.path.expanduser(text))
-
-
-def typed(cls: type[Settings], args: argparse.Namespace) -> dict[str, Any]:
-    """Those of a class's flags that are on the command line."""
-    return {f.name: convert(f, getattr(args, f.name)) for f in cls.flags() if f.name in args}
-
-
-class Parser(argparse.ArgumentParser):
-    """argparse, with one-line errors, no guessing at abbreviations, and flags made from fields."""
-
-    def __init__(self, description: str, usage: str = "[flags]"):
-        layout = functools.partial(argparse.HelpFormatter, max_help_position=30, width=110)
-        usage = f"%(prog)s {usage}"
-        super().__init__(None, usage, description, formatter_class=layout, allow_abbrev=False)
-
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message} (add --help to see the flags)")
-
-    def add_choice(self, name: str, choices: Sequence[str], help: str) -> None:
-        """A flag that takes one of these words, by default the first."""
-        text = f"{help} [{choices[0]}]"
-        self.add_argument(name, default=choices[0], type=str.lower, choices=choices, help=text)
-
-    def add_settings(self, cls: type[Settings], defaults: Mapping[str, Any]) -> None:
-        group = self.add_argument_group(f"{cls.__name__.lower()}: {cls.__doc__}".rstrip("."))
-        for f in cls.flags():
-            default = defaults.get(f.name, f.default)
-            text = f"{f.metadata.get('help', '')} [{default}]".replace("%", "%%")
-            metavar = f.metadata.get("choices", "").replace(" ", "|") or "X"
-            bare: Any = dict(nargs="?", const=True) if isinstance(default, bool) else {}
-            group.add_argument(
-                option(f.name), default=argparse.SUPPRESS, metavar=metavar, help=text, **bare
-            )
-
-    def read_command(self, argv: list[str], commands: Sequence[type[Settings]]) -> Any:
-        """The command that the first word names, built from its own flags."""
-        known = {cls.__name__.lower(): cls for cls in commands}
-        self.add_argument("command", type=str.lower, choices=known, help="each has its own --help")
-        return self.build(argv, known[self.parse_known_args(argv[:1])[0].command])
-
-    def read_task(self, argv: list[str]) -> Task:
-        """The task that --task names, built from its own flags."""
-        self.add_choice("--task", list(TASKS), "what to learn")
-        return self.build(argv, TASKS[self.peek(argv).task])
-
-    def build(self, argv: list[str], cls: type[Settings]) -> Any:
-        self.add_settings(cls, {})
-        return cls(**typed(cls, self.peek(argv)))
-
-    def peek(self, argv: list[str]) -> argparse.Namespace:
-        """The flags known so far. --help waits until all have been added."""
-        return self.parse_known_args([word for word in argv if word not in ("-h", "--help")])[0]
-
-
-def script(main: Callable[[list[str]], None]) -> Callable[..., None]:
-    """Make main(argv) a script. This is the one place where an error becomes a message."""
-
-    def run(argv: list[str] | None = None) -> None:
-        words = sys.argv[1:] if argv is None else map(str, argv)
-        try:
-            main([re.sub(r"^--[\w-]+", lambda m: m[0].lower().replace("_", "-"), w) for w in words])
-        except (UserError, OSError, MemoryError, torch.OutOfMemoryError) as error:
-            sys.exit("error: " + " ".join(str(error).split()))
-        except KeyboardInterrupt:
-            sys.exit("interrupted")
-
-    return run
-
-
 @script
 def main(argv: list[str]) -> None:
     parser = Parser("Print one annotated sequence of a task.")
@@ -575,10 +470,11 @@ def main(argv: list[str]) -> None:
     args = parser.parse_args(argv)
     if args.seed < 0:
         raise UserError("--seed must be 0 or more")
-    batch = task.sample(np.random.default_rng(args.seed), 1, args.split)
+    batch = checked_sample(task, np.random.default_rng(args.seed), 1, args.split)
     with np.printoptions(formatter={"float": "{:5.2f}".format}):
         print(task.__doc__, task.describe(batch), sep="\n\n")
 
 
+keep_released_names(globals(), "tasks")
 if __name__ == "__main__":
     main()

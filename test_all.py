@@ -2,11 +2,16 @@
 
 pytest test_all.py                            # about two minutes
 pytest test_all.py -m "slow or not slow"      # and the slow ones
+pytest test_all.py -m "not slow and not as_shipped"     # after you have changed the model
 """
 
-import argparse
+import contextlib
+import copy
+import dataclasses
 import errno
 import glob
+import importlib
+import inspect
 import itertools
 import json
 import math
@@ -20,6 +25,8 @@ import socket
 import subprocess
 import sys
 import time
+import types
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
 
@@ -35,7 +42,8 @@ import tasks
 import train
 import transfer
 from model import Config, Transformer
-from tasks import Batch, Markov, Modexp, Regression, Task
+from nanoicl import checks, flags, folder, keeper, logs, machine, muon, shortcuts
+from tasks import Batch, Markov, Modexp, Regression, Task, UserError, flag
 
 ROOT = Path(__file__).parent
 TINY = "--steps 6 --eval-every 2 --eval-size 16 --batch-size 8 --device cpu"
@@ -44,6 +52,7 @@ EVERY_TASK = ["--task markov", "--task regression", SMALL_MODEXP]
 posix = pytest.mark.skipif(os.name != "posix", reason="needs signals and file locks")
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 compiler = pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+as_shipped = pytest.mark.as_shipped
 
 
 @pytest.fixture(autouse=True)
@@ -51,6 +60,18 @@ def own_folder_and_one_thread(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     torch.set_num_threads(1)
+    known = dict(tasks.TASKS)
+    yield
+    tasks.TASKS.clear()  # of the tasks that the test has defined
+    tasks.TASKS.update(known)
+
+
+@pytest.fixture
+def drawn(monkeypatch):
+    """The rows of each figure that a command would draw. Drawing is slow, and tested apart."""
+    figures = []
+    monkeypatch.setattr(plots, "draw", lambda rows, path: figures.append(rows))
+    return figures
 
 
 def rng(seed=0):
@@ -91,6 +112,10 @@ def weights(path):
     return train.load(path)[0].state_dict()
 
 
+def flat(weights):
+    return torch.cat([weight.flatten() for weight in weights.values()])
+
+
 def assert_same_run(a, b):
     torch.testing.assert_close(weights(a), weights(b), rtol=0, atol=0)
     assert log(a) == log(b)
@@ -101,7 +126,17 @@ def files(folder="."):
 
 
 def fresh_run(task, preset="quick", **flags):
-    return train.new_run(task, argparse.Namespace(preset=preset, init=None, **flags))
+    return train.start(task, preset, **flags)
+
+
+def fit(task, **settings):
+    """train.fit for a few steps."""
+    return train.fit(task, **dict(steps=2, eval_size=16, batch_size=8, device="cpu") | settings)
+
+
+def ys(panel):
+    """A panel's lines, by name, if each has one seed."""
+    return {name: list(y) for name, [(_, y)] in panel["series"].items()}
 
 
 # tasks.py: Markov chains -------------------------------------------------------------------------
@@ -375,6 +410,7 @@ def watch(layer, site, value):
     return value
 
 
+@as_shipped
 @pytest.mark.parametrize("config", CONFIGS)
 @pytest.mark.parametrize("vectors", [False, True])
 def test_every_route_equals_the_literal_equations(config, vectors):
@@ -385,7 +421,8 @@ def test_every_route_equals_the_literal_equations(config, vectors):
 
     for at in (slice(None), torch.tensor([2, 7])):
         wanted = with_gradients(torch.stack([literally(model, each) for each in x])[:, at])
-        for output in (model(x, at), model(x, at, watch)):
+        routes = [model(x, at), model(x, at, watch)]
+        for output in routes + ([] if config.standard else [shortcuts.forward(model, x, at)]):
             torch.testing.assert_close(with_gradients(output), wanted, rtol=1e-4, atol=1e-4)
 
 
@@ -400,6 +437,7 @@ def test_a_later_token_never_changes_an_earlier_output(config):
         assert not torch.allclose(before[:, t], after[:, t])
 
 
+@as_shipped
 @pytest.mark.parametrize("config", CONFIGS[:4])
 def test_circuits_explain_what_the_hooks_see(config):
     model, x = model_and_input(config)
@@ -421,12 +459,110 @@ def test_nearby_starts_the_first_heads_local_everywhere():
         assert all(low < share < high for share in (first * window).sum(-1)[:, 24:].flatten())
 
 
+def test_the_model_takes_lists_and_arrays_and_a_hook_that_returns_nothing():
+    model, x = Transformer(CONFIGS[0]), torch.tensor([[0, 1, 2]])
+    for same in (x.tolist(), x.numpy().astype("int32"), torch.eye(3).double()[x]):
+        torch.testing.assert_close(model(same, hook=lambda *_: None), model(x))
+    with pytest.raises(UserError, match=r"x\[None\]"):
+        model(x[0])
+    with pytest.raises(UserError, match="9 positions"):
+        model([[0] * 10])
+
+
+SCORES = "        scores = einsum("
+EDITS = {
+    "rotary": (SCORES, "        q, k = rotate(q), rotate(k)\n" + SCORES),
+    "no softmax": ("(scores + self.mask[:T, :T]).softmax(-1)", "scores.tril() / T"),
+    "gelu": ("F.relu(", "F.gelu("),
+    "gate": (
+        "* self.scale\n        pattern",
+        "* (1 + self.O - self.O.detach()).mean()\n        pattern",
+    ),
+    "comment": ("# what each", "# WHAT each"),
+}
+ROTATE = """
+def rotate(x):
+    angle, (a, b) = torch.arange(x.shape[2])[:, None], x[..., :8].chunk(2, -1)
+    turned = a * angle.cos() - b * angle.sin(), a * angle.sin() + b * angle.cos()
+    return torch.cat([*turned, x[..., 8:]], -1)
+"""
+
+
+def edit_model(monkeypatch, old, new):
+    """Use a model.py in which one piece of text has been replaced."""
+    text, module = (ROOT / "model.py").read_text(), types.ModuleType("edited")
+    assert old in text
+    monkeypatch.setitem(sys.modules, "edited", module)
+    exec(text.replace(old, new) + ROTATE, vars(module))
+    monkeypatch.setattr(train, "Transformer", module.Transformer)
+
+
+@as_shipped
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_of_model_py_is_what_trains(edit, monkeypatch, capsys):
+    """The gate leaves every output as it was, and changes only the gradients."""
+    task, settings = Regression(examples=4), dict(steps=4, clip=0, init_scale=2)
+    plain = flat(fit(task, out="plain", **settings).model.state_dict())
+    edit_model(monkeypatch, *EDITS[edit])
+    run = fit(task, out="edited", **settings)
+    model = train.untrained(run.model.config)
+    wanted = by_the_book(model, run, torch.optim.AdamW(model.parameters(), weight_decay=0))
+    ours = flat(run.model.state_dict())
+    assert (ours - wanted).norm() < 1e-3
+    assert ((ours - plain).norm() < 1e-3) == (edit == "comment")
+    assert capsys.readouterr().out.count("shortcuts differ") == (edit not in ("gelu", "comment"))
+
+
+@as_shipped
+def test_the_shortcuts_are_used_and_checked_again_at_each_evaluation(monkeypatch, capsys):
+    steps, forward = [], shortcuts.forward
+
+    def noted(model, x, at):
+        steps.append(model.unembed.dtype)
+        return forward(model, x, at)
+
+    monkeypatch.setattr(shortcuts, "forward", noted)
+    at_step(
+        monkeypatch, 3, lambda run: run.model.blocks[1].register_forward_hook(lambda *a: 2 * a[2])
+    )
+    tiny("--steps 8")
+    assert "From step 4, model.py is trained as written" in capsys.readouterr().out
+    assert steps.count(torch.float32) == 4  # the checks are in float64
+
+
+@as_shipped
+@pytest.mark.parametrize("edit", ["rotary", "gelu", "comment"])
+def test_an_edit_of_model_py_is_noticed_afterwards(edit, monkeypatch, capsys):
+    words = "--task regression --examples 4 --steps 1 --save a.pt"
+    tiny(f"{words} --out a")
+    edit_model(monkeypatch, *EDITS[edit])
+    train.load("a.pt")
+    assert ("model.py now behaves otherwise" in capsys.readouterr().err) == (edit != "comment")
+    if edit != "comment":
+        assert re.search(
+            "model.py now behaves.*--overwrite.*--out", refusal(tiny, f"{words} --out a")
+        )
+        assert "model.py has changed" in refusal(tiny, f"{words} --out b")
+    tiny(f"{words} --out c --seed 1 --save c.pt")
+    assert len(grouped(Path("a"), Path("c"))) == (1 if edit == "comment" else 2)
+
+
+@as_shipped
+def test_dropout_is_on_for_training_only(monkeypatch):
+    edit_model(monkeypatch, "F.relu(x @ self.W1)", "F.dropout(x @ self.W1, 1.0, self.training)")
+    run = fit(Regression(examples=4))
+    start, test = train.untrained(run.model.config), train.held_out(run.task, 16)
+    assert torch.equal(run.model.blocks[0].mlp.W1, start.blocks[0].mlp.W1)  # all were dropped
+    loss = run.task.loss(start.eval()(test.x, test.at), test.y).mean()
+    assert run.rows[0]["loss"] == pytest.approx(loss.item(), rel=1e-4)
+
+
 # train.py: learning ------------------------------------------------------------------------------
 
 
 def test_the_owners_commands():
-    for flags in ("--task markov --n 2 --save ckpt.pt", "--task markov --n 3 --init ckpt.pt"):
-        result = shell("train.py", f"{flags} --steps 3", PYTHONIOENCODING="cp1252")
+    for words in ("--task markov --n 2 --save ckpt.pt", "--task markov --n 3 --init ckpt.pt"):
+        result = shell("train.py", f"{words} --steps 3", PYTHONIOENCODING="cp1252")
         assert (result.returncode, result.stderr) == (0, "")
         assert re.search(r"parameters, run folder.*plateau.*ETA.*ideal.*plots", result.stdout, re.S)
         assert result.stdout.isascii()
@@ -492,18 +628,94 @@ def test_orthogonalise_against_the_svd():
     for shape in [(3, 24, 8), (8, 24)]:
         g = torch.randn(shape)
         U, _, Vh = torch.linalg.svd(g, full_matrices=False)
-        middle = U.mT @ train.orthogonalise(g) @ Vh.mT
+        middle = U.mT @ muon.orthogonalise(g) @ Vh.mT
         torch.testing.assert_close(middle, torch.eye(8).expand_as(middle), rtol=0.35, atol=1e-4)
 
 
-def test_slices_add_up_to_the_whole_batch(monkeypatch):
-    gradients = []
-    for size in (48, 5):
-        monkeypatch.setattr(train, "slice_size", lambda model, x, size=size: size)
-        run = fresh_run(Modexp())
-        train.update(run, run.model, [], next(train.batches(run)))
-        gradients.append([weight.grad for weight in run.model.parameters()])
-    torch.testing.assert_close(*gradients)
+def by_the_book(model, run, optimizer, clip=math.inf):
+    """The weights after a run's batches, from the loop of every tutorial, on model(x) itself."""
+    for step, batch in enumerate(train.batches(replace(run, step=0))):
+        optimizer.param_groups[0]["lr"] = run.recipe.rate(step)
+        optimizer.zero_grad()
+        losses = run.task.loss(model(batch.x)[:, batch.at], batch.y)
+        (losses * batch.weights).sum(1).mean().backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
+        optimizer.step()
+    return flat(model.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("task", "size", "clip"),
+    [(Markov(context=6), 8, 0), (Regression(examples=4), 3, 1e-7), (Modexp(11, "3-3-2"), 3, 0)],
+)
+def test_the_loop_against_the_one_in_every_tutorial(task, size, clip, monkeypatch):
+    """In one slice or three. A tiny --clip shrinks Adam's steps, since they meet its epsilon."""
+    monkeypatch.setattr(machine, "slice_size", lambda model, x: size)
+    run = fit(task, steps=4, optimizer="adamw", schedule="cosine", weight_decay=3, clip=clip)
+    model = train.load(run.path / "snapshots/step-0000000.pt")[0]
+    start = flat(model.state_dict())
+    wanted = by_the_book(
+        model, run, torch.optim.AdamW(model.parameters(), weight_decay=3), clip or math.inf
+    )
+    assert (flat(run.model.state_dict()) - wanted).norm() < 0.01 * (wanted - start).norm()
+
+
+def test_muon_against_its_definition():
+    """Two steps, on two weights that share a stack and one that is wider than it is tall."""
+    torch.manual_seed(0)
+    ours = [torch.nn.Parameter(torch.randn(shape)) for shape in [(2, 8, 4), (2, 8, 4), (4, 16)]]
+    wanted, averages = [w.detach().clone() for w in ours], [0, 0, 0]
+    optimizer = muon.Together([muon.Muon(ours, weight_decay=0.5)])
+    for _ in range(2):
+        for i, (weight, gain) in enumerate(zip(ours, [1, 1, 2], strict=True)):
+            weight.grad = torch.randn(weight.shape)
+            averages[i] = 0.92 * averages[i] + 0.08 * weight.grad
+            direction = muon.orthogonalise(0.92 * averages[i] + 0.08 * weight.grad)
+            wanted[i] = (1 - 0.4 * 0.5) * wanted[i] - 0.4 * gain * direction
+        optimizer.step(lr=0.1)
+    torch.testing.assert_close([w.detach() for w in ours], wanted, rtol=0, atol=1e-4)
+
+
+def test_muon_takes_the_blocks_matrices_and_adamw_the_rest():
+    run = fresh_run(Modexp())
+    ours, adamw = (set(o.param_groups[0]["params"]) for o in train.make_optimizers(run))
+    assert adamw == {run.model.embed.table, run.model.unembed}
+    assert ours == set(run.model.parameters()) - adamw
+
+
+def test_the_hold_schedule():
+    recipe = train.Recipe(steps=1000, lr=2, schedule="hold")
+    rates = [recipe.rate(step) for step in (0, 24, 49, 800, 900, 999)]
+    assert rates == pytest.approx([0.04, 1, 2, 2, 1, 0.01])
+
+
+def test_labels_are_the_true_row_or_a_draw_from_it():
+    soft, sampled = (
+        next(train.batches(fresh_run(Markov(), labels=x))) for x in ("soft", "sampled")
+    )
+    assert (soft.y.shape, sampled.y.shape) == ((64, 1, 3), (64, 1))
+    assert soft.y.gather(2, sampled.y[..., None]).mean() > 0.7
+
+
+def test_a_log_row_against_a_count_by_hand(monkeypatch):
+    task = Modexp(11, "1-1-2")
+    batch = train.held_out(task, 4)
+    right = torch.tensor([[0, 1, 1, 1], [0, 0, 0, 1], [0, 0, 0, 1], [0, 1, 0, 0]])
+    output = 9 * torch.eye(11)[(batch.y + 1 - right) % 11]
+    monkeypatch.setattr(train, "predict", lambda *_: output)
+    row = train.evaluate(None, task, batch)
+    assert row["accuracy_by_shot"] == [0, 0.5, 0.25, 0.75]
+    assert (row["zero_shot"], row["last_shot"]) == (0.25, 0.75)
+    assert row["accuracy"] == pytest.approx((0 + 0.5 + 0.5) / 3)
+    assert train.baselines(task, batch)["chance_loss"] == pytest.approx(math.log(11))
+
+
+def test_snapshots_crowd_the_start_and_are_few():
+    for steps in (12_000, 390_625):
+        run = fresh_run(Markov(), steps=steps)
+        kept = [step for step in range(12_001) if replace(run, step=step).snapshot_due]
+        assert 15 <= len(kept) <= 35
+    assert sum(0 < step < steps / 40 for step in kept) >= 10
 
 
 def test_batches_differ_by_step_and_seed_but_the_evaluation_set_does_not():
@@ -540,7 +752,7 @@ def test_freeze():
 def test_a_checkpoint_is_plain_small_and_starts_a_fine_tune(task):
     tiny(f"{task} --out a --save a.pt")
     data = torch.load("a.pt", weights_only=True)
-    assert set(data) == {"format", "model", "config", "step"}
+    assert set(data) == {"format", "model", "config", "step", "origin", "witness"}
     assert set(torch.load("a/ckpt.pt", weights_only=True)) == {*data, "resume"}
     for source in ("a.pt", "a"):
         tiny(f"{task} --init {source} --seed 5 --out from-{source}")
@@ -579,7 +791,7 @@ def edited(change):
 
 def flip_a_bit(path):
     data = bytearray(path.read_bytes())
-    data[len(data) // 2] ^= 1
+    data[data.index(train.load(path)[0].unembed.detach().numpy().tobytes())] ^= 1
     path.write_bytes(data)
 
 
@@ -605,7 +817,7 @@ DAMAGE = {
 @pytest.mark.parametrize("kind", DAMAGE)
 def test_a_bad_checkpoint_is_refused_by_name(kind):
     damage, advice = DAMAGE[kind]
-    train.save(fresh_run(Markov()), Path("bad.pt"))
+    folder.save(fresh_run(Markov()), Path("bad.pt"))
     damage(Path("bad.pt"))
     message = refusal(tiny, "--init bad.pt")
     assert "bad.pt" in message
@@ -656,7 +868,7 @@ def test_the_same_command_twice(capsys):
 
 @posix
 def test_two_runs_cannot_share_a_folder():
-    with train.locked(Path("run")):
+    with folder.locked(Path("run")):
         assert "in use" in refusal(tiny, "--out run")
 
 
@@ -665,14 +877,15 @@ def test_two_runs_cannot_share_a_folder():
 
 def at_step(monkeypatch, step, action):
     """Call action(run) during the update that completes `step`."""
-    update = train.update
+    batches = train.batches
 
-    def updating(run, *args):
-        update(run, *args)
-        if run.step + 1 == step:
-            action(run)
+    def watched(run):
+        for batch in batches(run):
+            if run.step + 1 == step:
+                action(run)
+            yield batch
 
-    monkeypatch.setattr(train, "update", updating)
+    monkeypatch.setattr(train, "batches", watched)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -726,12 +939,12 @@ def test_a_file_that_is_held_open_for_a_moment(monkeypatch):
         replace_file(source, target)
 
     monkeypatch.setattr(os, "replace", busy)
-    train.write(Path("file"), b"new")
+    folder.write(Path("file"), b"new")
     assert files() == {Path("file"): b"new"}
 
 
 def test_saves_are_also_periodic_in_time(monkeypatch):
-    monkeypatch.setattr(train, "SAVE_EVERY", -1)
+    monkeypatch.setattr(keeper, "SAVE_EVERY", -1)
     at_step(monkeypatch, 4, lambda run: sys.exit("power cut"))
     refusal(tiny, "--steps 1000 --eval-every 1000 --out run")
     assert train.read("run").step == 3
@@ -740,7 +953,7 @@ def test_saves_are_also_periodic_in_time(monkeypatch):
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
 def test_divergence_keeps_the_last_good_checkpoint(poison, monkeypatch):
     at_step(monkeypatch, 3, lambda run: run.model.unembed.data.fill_(poison))
-    assert "diverged by step 4" in refusal(tiny, "--steps 100 --out run")
+    assert "diverged by step 3" in refusal(tiny, "--steps 100 --out run")
     assert train.read("run").step == log("run")[-1]["step"] == 2
 
 
@@ -880,13 +1093,28 @@ def test_ten_times_the_usual_size(flags):
     assert log("run")[-1]["ideal_loss"] < log("run")[-1]["loss"] < math.inf
 
 
+def one_update(run, optimizers, batch):
+    """train.train's own loop on one batch, with nothing evaluated or saved."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(train, "batches", lambda run: [batch])
+        patch.setattr(train, "make_optimizers", lambda run: optimizers)
+        patch.setattr(train, "Exam", lambda task, size: None)
+
+        def keeping(run, out, network, *_):
+            network.shortcuts.trusted = not run.model.config.standard
+            return contextlib.nullcontext(lambda: None)
+
+        patch.setattr(keeper, "keeping", keeping)
+        train.train(run, None)
+
+
 @pytest.mark.parametrize("task", [Markov(), Regression(), Modexp()])
 def test_an_update_stays_on_the_device(task):
     """The meta device has no values, so waiting for one raises. Stray CPU tensors are listed."""
     run = fresh_run(task)
     run.model.to("meta")
     batch, strays = next(train.batches(run)), []
-    muon, _ = train.make_optimizers(run)  # torch's fused AdamW does not run on meta
+    optimizers = train.make_optimizers(run)[:1]  # torch's fused AdamW does not run on meta
 
     class Spy(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
@@ -895,9 +1123,9 @@ def test_an_update_stays_on_the_device(task):
             return function(*args, **kwargs or {})
 
     with Spy():
-        train.update(run, run.model, [muon], batch)
+        one_update(run, optimizers, batch)
     assert strays == []
-    assert all(weight.grad.is_meta for weight in run.model.parameters())
+    assert run.model.unembed.grad.is_meta
 
 
 @pytest.mark.parametrize("config", CONFIGS[1:3])
@@ -927,11 +1155,14 @@ def test_without_a_compiler_only_compile_is_refused(tmp_path):
 @cuda
 @pytest.mark.parametrize("task", EVERY_TASK)
 @pytest.mark.parametrize("extra", ["", pytest.param("--compile", marks=pytest.mark.slow)])
-def test_cuda_training_follows_the_cpu(task, extra):
+@pytest.mark.parametrize("size", [8, 4])
+def test_cuda_training_follows_the_cpu(task, extra, size, monkeypatch):
+    monkeypatch.setattr(machine, "slice_size", lambda model, x: size)  # one slice, or two
     tiny(f"{task} --out cpu")
     tiny(f"{task} --out gpu --device cuda {extra}")
-    for ours, reference in zip(log("gpu"), log("cpu"), strict=True):
-        assert ours["loss"] == pytest.approx(reference["loss"], rel=0.02)
+    start, cpu, gpu = (flat(weights(p)) for p in ("cpu/snapshots/step-0000000.pt", "cpu", "gpu"))
+    assert (gpu - cpu).norm() < 0.3 * (cpu - start).norm()  # a model that stood still scores 1
+    tiny(f"{task} --out gpu")  # the CPU takes the GPU's run for its own, and not for an edit
     assert all(w.is_cpu for w in torch.load("gpu/ckpt.pt", weights_only=True)["model"].values())
 
 
@@ -944,7 +1175,7 @@ def test_cuda_updates_never_wait_for_the_gpu(task):
     before = run.model.unembed.detach().clone()
     torch.cuda.set_sync_debug_mode("error")
     try:
-        train.update(run, run.model, optimizers, batch)
+        one_update(run, optimizers, batch)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert not torch.equal(run.model.unembed, before)
@@ -952,8 +1183,9 @@ def test_cuda_updates_never_wait_for_the_gpu(task):
 
 @posix
 @pytest.mark.slow
-@pytest.mark.parametrize("task", ["--task markov --n 3 --clip 0.01", SMALL_MODEXP])
+@pytest.mark.parametrize("task", ["--n 3 --clip 0.01 --context 300", SMALL_MODEXP])
 def test_two_processes_end_where_one_does(task):
+    """The long context makes each process cut its share into slices."""
     tiny(f"{task} --out one")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -969,6 +1201,291 @@ def test_two_processes_end_where_one_does(task):
     assert [row["sequences"] for row in log("two")] == [0, 16, 32, 48]
 
 
+# train.py: from Python, and with a task of one's own ---------------------------------------------
+
+
+@dataclass
+class Relay(Task):
+    """Repeat the first of six tokens, once in each of three blocks."""
+
+    vocab: int = 4
+
+    @property
+    def shape(self):
+        return self.vocab, self.vocab, 6
+
+    def sample(self, rng, batch_size, split="train"):
+        x = torch.tensor(rng.integers(self.vocab, size=(batch_size, 6)))
+        latents = dict(first=x[:, 0], second=x[:, 1], block=np.tile([0, 1, 2], (batch_size, 1)))
+        return Batch(x, x[:, [0, 0, 0]], torch.tensor([1, 3, 5]), torch.ones(3) / 3, latents)
+
+    def counterfactual(self, latents):
+        return latents["first"]
+
+
+def slipped(change, **methods):
+    """A Relay whose batches have some fields changed, and which has some other methods."""
+
+    def sample(self, rng, batch_size, split="train"):
+        batch = Relay.sample(self, rng, batch_size)
+        return replace(batch, **change(batch))
+
+    return type("Mine", (Relay,), dict(sample=sample) | methods)()
+
+
+def squared(self, output, target):
+    return (output - target).square().sum(-1)
+
+
+SLIPS = {
+    "real answers": (lambda b: dict(y=b.y[..., None] + 0.5), {}, "its own `loss`"),
+    "flat y": (lambda b: dict(y=b.y[:, 0]), {}, r"y has shape \(60,\), but should begin \(60, 3\)"),
+    "large token": (lambda b: dict(x=b.x + 1), {}, "x runs from 1 to 4, but should lie in 0 to 3"),
+    "float tokens": (lambda b: dict(x=b.x.float()), {}, "integer tokens"),
+    "long x": (lambda b: dict(x=b.x.repeat(1, 2)), {}, "at most the 6 positions"),
+    "far at": (lambda b: dict(at=b.at + 1), {}, "at runs from 2 to 6"),
+    "ignored label": (lambda b: dict(y=b.y - 100), {}, "y runs from -100"),
+    "few weights": (lambda b: dict(weights=[1]), {}, r"weights has shape \(1,\)"),
+    "no weight": (lambda b: dict(weights=[0, 0, 0]), {}, "be shares"),
+    "few rows": (lambda b: dict(x=b.x[:8], y=b.y[:8]), {}, "batch_size = 60"),
+    "nan": (lambda b: dict(y=b.y[..., None] / 0), dict(loss=squared), "be finite"),
+    "mean loss": (lambda b: {}, dict(loss=lambda s, o, t: o.mean()), r"loss gives.*\(60, 3\)"),
+    "no gradient": (lambda b: {}, dict(loss=lambda s, o, t: o.argmax(-1) - t), "no gradient"),
+    "broadcast": (
+        lambda b: dict(y=b.y[:, :1] + 0.5, at=[5], weights=[1]),
+        dict(loss=squared, shape=(4, 1, 6)),
+        r"loss gives.*\(60, 60\).*y has shape \(60, 1\)",
+    ),
+    "mean metric": (lambda b: {}, dict(metrics=lambda s, o, b: {"m": o.mean()}), "metrics"),
+    "flat ideal": (lambda b: {}, dict(ideal=lambda s, b: b.y), r"ideal gives.*\(60, 3, 4\)"),
+    "short graph": (lambda b: {}, dict(graph=lambda s: np.zeros((1, 5))), "graph has shape"),
+    "no property": (lambda b: {}, dict(shape=lambda s: (4, 4, 6)), "@property"),
+}
+
+
+@pytest.mark.parametrize("slip", SLIPS)
+def test_a_slip_in_a_task_is_explained_before_any_folder_is_made(slip):
+    change, methods, advice = SLIPS[slip]
+    with pytest.raises(UserError, match=advice):
+        fit(slipped(change, **methods))
+    assert os.listdir() == []
+
+
+def test_harmless_slips_give_the_clean_result():
+    def sloppy(b):
+        return dict(x=b.x.numpy().astype("int32"), y=b.y.int(), at=[1, 3, -1], weights=np.ones(3))
+
+    fit(slipped(sloppy), out="a"), fit(Relay(), out="b")
+    assert_same_run("a", "b")
+    vectors = slipped(lambda b: dict(x=np.eye(4)[b.x], y=b.y[:, 0], at=5, weights=1))
+    batch = train.held_out(vectors, 7)
+    assert (batch.x.dtype, batch.y.shape, batch.latents["first"].shape) == (
+        torch.float32,
+        (7, 1),
+        (7, 1),
+    )
+
+
+def test_warnings_of_a_copied_answer_and_of_stray_randomness(capsys):
+    fit(Relay(), out="a")
+    assert capsys.readouterr().err == ""
+    fit(slipped(lambda b: dict(at=[0, 3, 5])), out="b")
+    assert "the answer at [0] is the input there" in capsys.readouterr().err
+    stray = slipped(lambda b: dict(y=np.random.randint(4, size=b.y.shape)))
+    fit(stray, out="c"), fit(stray, out="c"), train.load("c")
+    assert set(re.findall("ignores its seed|otherwise", capsys.readouterr().err)) == {
+        "ignores its seed"
+    }
+
+
+def test_rows_that_come_class_by_class_are_mixed():
+    task = slipped(lambda b: vars(b.take(b.x[:, 0].argsort()[:-1])))  # and one is missing
+    for batch in itertools.islice(train.batches(fresh_run(task)), 3):
+        assert (len(batch.x), len(batch.y.unique())) == (64, 4)
+        assert torch.equal(batch.x[:, 0], batch.y[:, 0])
+    test = train.held_out(task, 200)
+    assert set(test.latents["first"][160:, 0]) == {0, 1, 2, 3}
+    assert (test.latents["first"] == test.y.numpy()).all()
+
+
+def test_fields_work_as_declared():
+    @dataclass
+    class Mine(Relay):
+        sizes: tuple = (1, 2)
+        limit: int | None = None
+        noise: "float" = 0
+        K: int = flag(2, "a capital")
+
+    tiny("--task mine --steps 0 --noise 0.5 --K 3 --out a")
+    tiny("--task mine --steps 0 --limit 7 --out b")
+    assert (train.load("a")[1], train.load("b")[1]) == (Mine(noise=0.5, K=3), Mine(limit=7))
+    assert (Mine().sizes, Mine().limit, Mine(noise=0.5).noise) == ((1, 2), None, 0.5)
+    assert fit(Mine(sizes=(3,)), init="a").task.sizes == (3,)
+    with pytest.raises(UserError, match=r"Mine\.sizes cannot be stored"):
+        fit(Mine(sizes=(np.float64(1),)))
+
+
+def test_a_forgotten_dataclass_and_a_field_that_is_taken():
+    class Bare(Relay):
+        letters: int = flag(3, "")
+
+    @dataclass
+    class Walk(Relay):
+        steps: int = 3
+
+    assert "@dataclass" in refusal(tiny, "--task bare")
+    assert "--steps is taken: rename" in refusal(tiny, "--task walk")
+    with pytest.raises(UserError, match="--steps is taken: rename"):
+        fit(Walk())
+
+
+def test_an_edited_task_is_noticed_at_any_step_and_on_loading(monkeypatch, capsys):
+    task = slipped(lambda b: {})
+    at_step(monkeypatch, 3, lambda run: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(UserError, match="saved at step 3"):
+        fit(task, steps=9, out="a")
+    with pytest.raises(UserError, match=r"the task Mine now behaves otherwise.*--overwrite"):
+        fit(slipped(lambda b: dict(y=b.x[:, [2, 2, 2]])), steps=9, out="a")
+    train.load("a")
+    assert "warning: the task Mine now behaves" in capsys.readouterr().err
+    assert fit(slipped(lambda b: {}), steps=9, out="a").step == 9  # defined anew, but the same
+    with pytest.raises(UserError, match="now behaves otherwise"):
+        fit(slipped(lambda b: {}, ideal=lambda self, b: torch.eye(4)[b.y]), steps=9, out="a")
+
+
+def test_a_folder_with_no_witness_is_evaluated_again(monkeypatch):
+    tiny("--task regression --examples 4 --steps 1 --out a")
+    edited(lambda data: data.pop("witness"))("a/ckpt.pt")
+    monkeypatch.setattr(Regression, "loss", lambda *a: 1.0001 * squared(*a))  # as rounding might
+    tiny("--task regression --examples 4 --steps 1 --out a")
+    monkeypatch.setattr(Regression, "loss", lambda *a: 1.05 * squared(*a))
+    assert "--overwrite" in refusal(tiny, "--task regression --examples 4 --steps 1 --out a")
+
+
+def test_overwrite_removes_only_the_runs_own_files():
+    tiny("--steps 3 --out a --save a.pt"), tiny("--steps 0 --seed 1 --out b --save b.pt")
+    for name in ("a/notes.txt", "a/snapshots/best.pt"):
+        Path(name).write_text("mine")
+    before = files()
+    for words, advice in [
+        ("--init a", "--init source"),
+        ("--init a/snapshots/step-0000001.pt", "--init source"),
+        ("--init a.pt --save a.pt", "--init source"),
+        ("--save b.pt", "another model"),
+        ("--freeze typo", "typo"),
+    ]:
+        assert advice in refusal(tiny, f"--out a --overwrite {words}")
+    with folder.locked(Path("a")):
+        assert "in use" in refusal(tiny, "--out a --overwrite")
+    assert files() == before
+    tiny("--n 3 --steps 1 --out a --save a.pt --overwrite")
+    assert (train.load("a.pt")[1].n, [row["step"] for row in log("a")]) == (3, [0, 1])
+    assert sorted(os.listdir("a/snapshots")) == ["best.pt", "step-0000000.pt", "step-0000001.pt"]
+    assert Path("a/notes.txt").read_text() == "mine"
+
+
+def test_the_training_loss_shows_memorising():
+    class Few(Relay):
+        def sample(self, rng, batch_size, split="train"):
+            pool = super().sample(np.random.default_rng(len(split)), 4)
+            pool.y = pool.x[:, [2, 4, 4]].flip(0)
+            return pool.take(rng.integers(4, size=batch_size))
+
+    run = fit(Few(), steps=40, lr=1e-2, width=16)
+    assert run.rows[-1]["train_loss"] < 0.5 < 1 < run.rows[-1]["loss"]
+    assert "train loss" in [panel["ylabel"] for panel in plots.curves({"a": [run.rows]})]
+
+
+def test_fit_takes_objects_and_leaves_the_caller_as_it_was(monkeypatch):
+    torch.manual_seed(5)
+    state, tiny_floats = torch.get_rng_state(), torch.full((2**17,), 1e-30)
+    torch.set_num_threads(2)
+    assert (tiny_floats * 1e-10).all()  # this starts the worker threads
+    flushed = []
+    at_step(monkeypatch, 1, lambda run: flushed.append(not (tiny_floats * 1e-10).any()))
+    with torch.no_grad():
+        source = fit(Markov(context=6), threads=3, freeze="unembed")
+        before = copy.deepcopy(source.model.state_dict())
+        tuned = fit(Markov(n=3, context=6), init=source)
+        train.load(tuned.path)
+        assert not torch.is_grad_enabled()
+    assert (flushed, torch.get_num_threads()) == ([True, True], 2)
+    assert (tiny_floats * 1e-10).all()
+    assert torch.equal(torch.get_rng_state(), state)
+    torch.testing.assert_close(source.model.state_dict(), before, rtol=0, atol=0)
+    assert not torch.equal(tuned.model.unembed, before["unembed"])
+    assert [row["step"] for row in tuned.rows] == [0, 2]
+    for bad, advice in [(dict(stpes=3), "no --stpes"), (dict(preset="slow"), "quick or paper")]:
+        with pytest.raises(UserError, match=advice):
+            fit(Markov(), **bad)
+
+
+def test_init_and_compare_from_one_class_to_another():
+    how = dict(steps=1, eval_size=16, batch_size=8, device="cpu")
+    done = transfer.compare(Markov(context=6), Relay(vocab=3), seeds=[4, 4], **how)
+    [source], [scratch], [tuned] = done.values()
+    assert source.model.config == scratch.model.config == tuned.model.config
+    assert (scratch.task, scratch.source, scratch.recipe.seed) == (Relay(vocab=3), "", 4)
+    assert tuned.source == folder.fingerprint(source.model)
+    tiny("--task relay --vocab 3 --steps 0 --out b", "--init", source.path)
+    assert log("b")[0]["loss"] == tuned.rows[0]["loss"]
+
+
+def test_a_task_in_a_file_of_ones_own_and_a_reload(monkeypatch):
+    text = "from tasks import Markov\nclass Own(Markov):\n    pass"
+    Path("own_tasks.py").write_text(text)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    train.main(f"--task own --import own_tasks.py {TINY} --steps 0 --out a")
+    del sys.modules["own_tasks"], tasks.TASKS["own"]
+    assert "--import" in refusal(probe.main, "shots a")
+    exec((ROOT / "tasks.py").read_text(), again := dict(__name__="tasks"))  # as a reload does
+    tiny("--steps 0 --out b")
+    assert type(train.load("b")[1]) is again["Markov"]
+
+
+def test_list_flags_count_every_time_that_they_are_given(drawn):
+    tiny(f"{SMALL_MODEXP} --steps 0 --freeze unembed --freeze embed.* --out a")
+    assert train.read("a").recipe.freeze == "unembed,embed.*"
+    probe.main("shots a --size 50 --where a=2 --where block=2")
+    assert "a=2,block=2" in drawn[0][0][0]["series"]
+    stage = transfer._read_stage("n=3", "--freeze unembed --compile --freeze=*.Q --lr 1".split())
+    assert stage.settings == dict(freeze="unembed,*.Q", lr=1, compile=True, preset="quick")
+
+
+def test_memory_follows_what_was_asked_for():
+    assert checks.batches_at_once(Regression(d=256, examples=1000), 2) * 2 * 2001 * 256 < 2**24
+    assert [checks.batches_at_once(task, 64) for task in (Markov(), Modexp(593))] == [64, 64]
+    many_heads = Transformer(Config("standard", 3, 3, 100, layers=1, heads=64, width=64))
+    assert machine.slice_size(many_heads, torch.zeros(64, 100)) * 64 * 100**2 < 2**21
+    assert "limit" in refusal(tiny, "--arch standard --context 2000 --heads 128 --width 128")
+    assert "out of memory" in refusal(
+        flags.script(lambda _: torch.empty(2**60, dtype=torch.uint8)), []
+    )
+    assert "out of memory" in refusal(flags.script(lambda _: np.empty(2**60, dtype=np.uint8)), [])
+
+
+def test_a_long_log_is_saved_in_proportion(monkeypatch):
+    written = []
+    monkeypatch.setattr(folder, "save", lambda *_, **__: None)
+    monkeypatch.setattr(folder, "write_copies", lambda run, *_: written.append(run.log.count("\n")))
+    run = fresh_run(Relay(), steps=60, eval_every=1, eval_size=1, batch_size=1, width=4, layers=1)
+    run.step, run.log = 20, "{}\n" * 100_000
+    train.train(run, Path("a"))
+    assert len(written) < 12
+    assert written[-1] == 100_040
+
+
+def test_ctrl_c_acts_at_once_before_the_first_update(monkeypatch):
+    monkeypatch.setattr(train, "evaluate", lambda *_: signal.raise_signal(signal.SIGINT))
+    assert refusal(tiny, "--out a") == "interrupted"
+
+
+def test_the_owners_init_in_a_fresh_clone():
+    message = refusal(train.main, "--task markov --n 3 --init ckpt.pt")
+    assert "python train.py --task markov --n 2 --save ckpt.pt" in message
+    assert "pretrained/markov-n2.pt" in message
+
+
 # transfer.py -------------------------------------------------------------------------------------
 
 
@@ -981,7 +1498,7 @@ def test_updates_to_a_goal_and_runs_that_never_get_there():
     assert transfer.spread([30, math.inf, 10]) == "30 (30, never, 10)"
 
 
-def test_report_groups_seeds_against_a_count_by_hand(capsys):
+def test_report_groups_seeds_against_a_count_by_hand(capsys, drawn):
     for seed, losses in enumerate([(3, 1.9, 1.5), (3, 2.5, 2.2), (3, 2.1, 1.2)]):
         rows = [
             dict(step=10 * i, loss=loss, chance_loss=3, ideal_loss=1)
@@ -1004,17 +1521,16 @@ def test_similarity_against_a_count_by_hand():
     assert transfer.similarity(Regression(), Regression(link="cube")) == 1
 
 
-def test_speed_ups_against_a_count_by_hand(monkeypatch, capsys):
-    reached = {None: [40, 60, 999], "n=2": [10, 20, 30], "parents=free": [999, 30, 999]}
+def test_speed_ups_against_a_count_by_hand(monkeypatch, capsys, drawn):
+    reached = {None: [40, 60, 999], "diag": [10, 20, 30], "free": [999, 30, 999]}
 
-    def logs(arm, folder, seeds, source=None):
+    def trained(task, init, seed, out, **settings):
+        goal = reached[init.task.parents if isinstance(init, train.Run) else None][seed]
         row = dict(chance_loss=3, ideal_loss=1)
-        return [
-            [row | dict(step=step, loss=1 if step >= goal else 3) for step in range(0, 101, 10)]
-            for goal in reached[source and source.text]
-        ]
+        rows = [row | dict(step=i, loss=1 if i >= goal else 3) for i in range(0, 101, 10)]
+        return replace(fresh_run(task, steps=100), step=100, log="\n".join(map(json.dumps, rows)))
 
-    monkeypatch.setattr(transfer.Arm, "train", logs)
+    monkeypatch.setattr(train, "fit", trained)
     transfer.main("compare --source n=2 --source parents=free --target n=3 --steps 100".split())
     text = " ".join(capsys.readouterr().out.split())
     assert "speed-up 3.00x updates, with the source's 120 (110, 120, 130)" in text
@@ -1024,12 +1540,12 @@ def test_speed_ups_against_a_count_by_hand(monkeypatch, capsys):
     assert transfer.speed_up(math.inf, 25, budget=100) == "over 4.00x"
 
 
-def test_compare_trains_three_runs_a_seed_once(capsys):
-    flags = f"compare --source n=2,parents=free --target n=3 --seeds 0,1 {TINY}".split()
+def test_compare_trains_three_runs_a_seed_once(capsys, drawn):
+    flags = f"compare --source n=2,parents=free --target n=3 --seeds 0,1 {TINY} --steps 1".split()
     transfer.main(flags)
     assert re.search(r"updates to the goal +never \(never, never\)", capsys.readouterr().out)
     runs = [train.read(path.parent) for path in Path("runs").glob("*/ckpt.pt")]
-    sources = {train.fingerprint(run.model): run for run in runs if run.task.n == 2}
+    sources = {folder.fingerprint(run.model): run for run in runs if run.task.n == 2}
     tuned = [run for run in runs if run.source]
     assert (len(runs), len(sources), len(tuned)) == (6, 2, 2)
     assert all(sources[run.source].recipe.seed == run.recipe.seed for run in tuned)
@@ -1049,6 +1565,11 @@ def test_compare_trains_three_runs_a_seed_once(capsys):
         ("compare --source n=2 --target n=3 --seeds 0,x", "whole number"),
         ("compare --source n=2 --target n=3,init=a", "--init"),
         ("compare --source n=2 --source n=4 --target n=3", "heads"),
+        ("compare --source n=2 --target n=3 --target n=4", "twice"),
+        ("compare --source n=2 --target n=3 stray", "stray"),
+        ("compare --task modexp --source hard_pairs=4 --target lr=1", "same pairs"),
+        ("compare --source n=2 --target task=regression", "(3, 1, 41)"),
+        ("report . --out a.gif", ".png"),
         ("circuits nothing.pt", "nothing.pt"),
         ("drift .", "snapshots"),
         ("report .", "log.jsonl"),
@@ -1078,7 +1599,7 @@ def test_a_graft_attends_to_the_true_parents_and_leaves_the_rest():
     assert "3 heads" in refusal(transfer.main, "graft a --target n=4 --save d.pt".split())
 
 
-def test_a_frozen_circuit_does_not_drift():
+def test_a_frozen_circuit_does_not_drift(drawn):
     tiny("--task regression --freeze blocks.1.* --lr 0.05 --out run")
     transfer.main(["drift", "run"])
     transfer.main(["circuits", "run"])
@@ -1088,9 +1609,65 @@ def test_a_frozen_circuit_does_not_drift():
         [(steps, values)] = panel["series"]["run"]
         assert steps == list(range(7))
         assert (values[-1] == pytest.approx(1, abs=1e-4)) == panel["ylabel"].startswith("layer 1")
-    Path("circuits.png").unlink()
     plots.main(["circuits.json"])
-    assert Path("circuits.png").exists()
+    assert [panel["kind"] for panel in drawn[-1][0]] == ["heatmap"] * 3 + ["histogram"]
+
+
+def wired_induction(task):
+    """Mechanism 1, by hand. The last coordinates of the stream hold the copies and the votes."""
+    model = Transformer(Config("onehot", 3, 3, 56, layers=2, heads=2)).requires_grad_(False)
+    for weight in model.parameters():
+        weight.zero_()
+    first, second, graph, I = model.blocks[0].attn, model.blocks[1].attn, task.graph(), torch.eye(3)
+    first.K[:] = first.O[:] = second.K[:] = second.O[:] = torch.eye(59)
+    token, copies, votes = slice(0, 3), [slice(50, 53), slice(53, 56)], slice(56, 59)
+    for k, parents in enumerate(graph):
+        for t, s in enumerate(parents):
+            if s >= 0:
+                first.Q[1 - k, 3 + t, 3 + s] = 50
+            else:
+                second.Q[0, token, 3 + t] = -100  # a position that lacks a parent is no match
+        first.V[1 - k, token, copies[k]] = I
+        second.Q[0, [token, *copies][k], copies[k]] = (20 + k) * I
+    second.V[0, token, votes], model.unembed[votes] = I, I + torch.eye(3).roll(1, 1) / 4
+    return model
+
+
+@as_shipped
+def test_the_circuits_figure_of_a_model_wired_by_hand(drawn):
+    task = Markov(parents="free")
+    folder.save(train.Run(wired_induction(task), task, train.Recipe()), Path("a.pt"))
+    transfer.main("circuits a.pt")
+    [[[true, idle, copier, votes, _]]] = drawn
+    assert true["values"][4, :5].tolist() == [1, 0, 0, 0, 0]  # Eq. D.1
+    np.testing.assert_allclose(copier["values"], 50 * true["values"])
+    assert (np.nanmax(abs(idle["values"])), copier["title"][-4:]) == (0, "1.00")
+    assert votes["values"].tolist() == [[1, 0.25, 0], [0, 1, 0.25], [0.25, 0, 1]]
+
+
+@as_shipped
+def test_drift_follows_the_function_and_not_the_raw_matrix():
+    run = train.Run(wired_induction(Markov()), Markov(), train.Recipe())
+    Q = run.model.blocks[1].attn.Q
+    for step, change in enumerate([lambda: 0, lambda: Q[0, 47:50].add_(1000), Q.neg_]):
+        change()  # nothing, then entries that act on nothing, then the circuit's sign
+        folder.save(replace(run, step=step), Path(f"a/snapshots/step-{step}.pt"))
+    found = logs.metrics(transfer.drift("a"))
+    assert found["layer 1 QK, cosine to step 0"][1] < 0.1
+    assert found["match on parent 1, cosine to step 0"] == pytest.approx([1, 1, -1])
+    assert found["match on parent 1, score over a mismatch"] == pytest.approx([10, 10, -10])
+
+
+def test_the_animation_has_a_frame_for_each_snapshot():
+    from PIL import Image
+
+    tiny("--context 6 --steps 1 --lr 0.1 --out a")
+    frames = list(transfer.Circuits().frames(Path("a")))
+    assert [rows[0][0]["now"] for rows in frames] == [0, 1]
+    last = transfer.position_block(train.load("a")[0], 7).detach()
+    assert frames[1][0][1]["values"][6] == pytest.approx(last[0, 6].numpy())
+    transfer.main("circuits a --out a.gif")
+    assert Image.open("a.gif").n_frames == 2
 
 
 # probe.py ----------------------------------------------------------------------------------------
@@ -1124,6 +1701,189 @@ def test_patching_the_whole_stream_reproduces_the_donor(layer):
     torch.testing.assert_close(late[:, :5], model(x)[:, :5])
 
 
+@pytest.fixture
+def relay():
+    """A model wired by hand, its task and a batch. Only head 1.1 acts: it fetches position 0."""
+    model = Transformer(Config("onehot", 4, 4, 30, layers=3, heads=2)).requires_grad_(False)
+    for weight in model.parameters():
+        weight.zero_()
+    attn, I = model.blocks[1].attn, torch.eye(4)
+    attn.K[1] = attn.O[1] = torch.eye(34)
+    attn.Q[1, 4:10, 4], attn.V[1, :4, 30:], model.unembed[30:] = 50, I, 9 * I
+    return model, Relay(), train.held_out(Relay(), 400)
+
+
+@as_shipped
+def test_activations_of_a_model_wired_by_hand(relay, monkeypatch):
+    model, _, batch = relay
+    monkeypatch.setattr(machine, "slice_size", lambda model, x: 64)
+    found = probe.activations(model, batch.x)
+    assert set(found) == set(itertools.product(range(3), ["pattern", "z", "resid"]))
+    assert found[1, "pattern"][:, 1, :, 0].min() == pytest.approx(1)
+    assert torch.equal(found[2, "resid"][..., 30:].argmax(-1), batch.x[:, :1].expand(400, 6))
+    assert found[0, "resid"][..., 30:].max() == 0
+
+
+@as_shipped
+def test_decode_finds_the_layer_that_fetches(relay):
+    [[first, second]] = probe.Decode(latents="first,second", fit=200)(*relay)
+    scores = {name: values[2] for name, values in ys(first).items()}
+    assert [scores.pop(name) for name in ("layer 1", "layer 2")] == [1, 1]
+    assert scores.pop("untrained") > 0.5  # random heads average all positions, the first too
+    assert scores == pytest.approx(
+        dict.fromkeys(["layer 0", "shuffled", "majority"], 0.25), abs=0.2
+    )
+    p = scores["majority"]
+    assert first["margins"]["majority"][2] == pytest.approx(1.96 * (p * (1 - p) / 400) ** 0.5)
+    assert ys(second)["layer 0"] == pytest.approx([1, 0.25, 0.25], abs=0.08)
+
+
+@pytest.mark.parametrize("task", [Modexp(), Modexp(curriculum="0-0-24"), Regression()])
+def test_a_probe_is_fitted_on_other_sequences_of_the_same_kind(task):
+    test = train.held_out(task, 300)
+    fitted = probe.fitting_set(task, 300, test)
+    assert len(fitted.x) == 300
+    assert not {x.numpy().tobytes() for x in test.x} & {x.numpy().tobytes() for x in fitted.x}
+    if isinstance(task, Modexp):
+        assert set(zip(*(fitted.latents[k][:, 0] for k in "ab"), strict=True)) <= set(
+            task.train_pairs
+        )
+        assert (fitted.latents["block"] == task.blocks).all()
+
+
+def test_a_probe_is_scored_on_rows_that_it_has_not_seen():
+    features, labels = np.eye(2)[[0, 1] * 10], np.array([0, 1] * 8 + [1, 0] * 2)
+    assert probe.linear_probe(features, labels, 16).tolist() == [False] * 4
+
+
+@as_shipped
+def test_attention_by_block_of_a_model_wired_by_hand(relay, capsys):
+    rows = probe.Attention()(*relay)
+    text = " ".join(capsys.readouterr().out.split())
+    assert "head 1.0 0.50 0.33 0.17 head 1.1 1.00 0.00 0.00" in text  # 3, 2 and 1 of 6 positions
+    assert rows[1][1]["values"][:, 0] == pytest.approx(1)
+
+
+@as_shipped
+def test_ablate_finds_the_one_head_that_matters(relay):
+    [[_, accuracy]] = probe.Ablate()(*relay)
+    assert accuracy["values"] == pytest.approx(np.array([[1, 1], [1, 0.25], [1, 1]]), abs=0.06)
+
+
+@as_shipped
+def test_heads_count_as_in_python_and_a_hook_sees_every_position(relay):
+    assert train.evaluate(*relay, probe.without_head(-2, -1))["accuracy"] < 0.35
+    assert train.evaluate(*relay, probe.without_head(-1, -1))["accuracy"] == 1
+    for head in [(3, 0), (-4, 0), (0, 2)]:
+        with pytest.raises(UserError, match="there is no"):
+            train.evaluate(*relay, probe.without_head(*head))
+    lengths = set()
+    train.evaluate(*relay, lambda layer, site, value: lengths.add(value.shape[-2]))
+    assert lengths == {6}
+
+
+@as_shipped
+def test_patch_follows_the_value_from_block_to_block(relay):
+    [[panel]] = probe.Patch(size=400)(*relay)
+    wanted = np.array([[1, 0.25, 0.25], [0.25, 0.25, 1], [0.25, 0.25, np.nan]])
+    assert panel["values"] == pytest.approx(wanted, abs=0.07, nan_ok=True)
+
+
+@as_shipped
+def test_interchange_finds_the_subspace_only_where_the_value_is(relay):
+    def followed(layer):
+        [[panel]] = probe.Interchange(latents="first", layer=layer, rank=4, fit=200, steps=40)(
+            *relay
+        )
+        return {kind: share[0] for kind, share in panel["series"].items()}
+
+    assert followed(1) == pytest.approx(dict(learned=1, random=0), abs=0.05)
+    assert followed(0) == dict(learned=0, random=0)
+    with pytest.raises(UserError, match="does not use second"):
+        probe.Interchange(latents="second", rank=4)(*relay)
+    with pytest.raises(UserError, match="add counterfactual"):
+        probe.Interchange(latents="query")(
+            wired_induction(Markov()), Markov(), train.held_out(Markov(), 9)
+        )
+
+
+def test_modexps_counterfactual_against_pow():
+    task = Modexp()
+    ours, donor = (task.sample(rng(seed), 30) for seed in (0, 1))
+    assert (task.counterfactual(ours.latents) == ours.y.numpy()).all()
+    swapped = task.counterfactual(ours.latents | {"inner": donor.latents["inner"]})[:, 20]
+    b, a, x = (
+        batch.latents[k][:, 20].tolist() for batch, k in [(ours, "b"), (donor, "a"), (donor, "x")]
+    )
+    assert swapped.tolist() == [pow(b[i], a[i] ** x[i], 59) for i in range(30)]
+
+
+@as_shipped
+@pytest.mark.parametrize("task", [Markov(), Markov(parents="free"), Markov(n=3)])
+def test_induction_of_a_model_wired_by_hand(task):
+    model, batch, K = wired_induction(task), train.held_out(task, 200), task.n - 1
+    circuit = probe.induction(model, task, batch)
+    assert circuit["copiers"].tolist() == [1, 0][:K]
+    for k in range(K):
+        torch.testing.assert_close(
+            circuit["match"][k], torch.stack([(20 + k) * torch.eye(3), torch.zeros(3, 3)])
+        )
+    assert circuit["votes"][0].tolist() == [[1, 0.25, 0], [0, 1, 0.25], [0.25, 0, 1]]
+    matches = task.counts(batch).sum((1, 2))
+    uniform = (matches[matches > 0] / (41 + K)).mean().item()  # which the idle head also gives
+    assert [*circuit["found"], circuit["uniform"]] == pytest.approx([1, uniform, uniform], abs=1e-4)
+    assert [len(row) for row in probe.Induction()(model, task, batch)] == [3, 2][:K]
+
+
+@as_shipped
+def test_look_at_a_users_tokens_and_at_a_clear_example(capsys):
+    task = Markov()
+    model = wired_induction(task)
+    [[attention, answer]] = probe.Look(input="0 1, 2 0 1")(model, task, None)
+    assert "[0, 1, 2, 0] is repeated" in capsys.readouterr().out
+    assert attention["xticks"] == [0, *[0, 1, 2, 0] * 10, 1]
+    assert np.flatnonzero(attention["values"][2] > 0.01).tolist() == list(range(3, 41, 4))
+    assert answer["series"]["ideal"] == pytest.approx(np.array([0.1, 0.1, 10.1]) / 10.3)
+    assert answer["series"]["model"] == pytest.approx(torch.tensor([0.25, 0, 1]).softmax(0).numpy())
+    [[attention, answer]] = probe.Look()(model, task, None)
+    assert answer["series"]["ideal"].max() > 0.9
+    assert set(attention["xticks"]) == {0, 1, 2}
+    for text, advice in [
+        ("0 3", "from 0 to 2"),
+        ("a b", "from 0 to 2"),
+        ("0", "context"),
+        ("0 " * 43, "42"),
+    ]:
+        with pytest.raises(UserError, match=advice):
+            probe.Look(input=text)(model, task, None)
+
+
+def test_look_shows_no_ideal_that_reads_latents_which_the_user_did_not_give(relay):
+    peeking = slipped(lambda b: {}, ideal=lambda self, b: torch.eye(4)[b.y])
+    [[_, answer]] = probe.Look(input="2 0 1 1")(relay[0], peeking, None)
+    assert list(answer["series"]) == ["model"]
+    with pytest.raises(UserError, match=r"\[2, 4, 6\] tokens"):
+        probe.Look(input="2 0 1")(*relay)
+
+
+@pytest.mark.parametrize("task", [Regression(link="cube"), Markov()])
+def test_a_dead_model_scores_chance_at_each_shot(task):
+    model, batch = fresh_run(task).model.requires_grad_(False), train.held_out(task, 300)
+    model.unembed.zero_()
+    [[loss, errors, _]] = probe.Shots()(model, task, batch)
+    bounds = train.baselines(task, batch)
+    wanted = dict(
+        model=bounds["chance_loss"], chance=bounds["chance_loss"], ideal=bounds["ideal_loss"]
+    )
+    assert {name: y[0] for name, y in ys(loss).items()} == pytest.approx(wanted, rel=1e-4)
+    assert ys(errors)["model"][0] > 180
+
+
+def test_vanilla_has_no_mismatch():
+    with pytest.raises(UserError, match="0-0-24 has none"):
+        train.held_out(Modexp(curriculum="0-0-24"), 10, "mismatch")
+
+
 def test_shots_against_a_count_by_hand(monkeypatch, capsys):
     y = torch.tensor([[0, 0, 0], [1, 1, 1], [1, 0, 1]])
     batch = Batch(y, y, torch.arange(3), None, latents={"a": np.array([[7] * 3, [7] * 3, [2] * 3])})
@@ -1143,11 +1903,10 @@ def test_shots_against_a_count_by_hand(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("task", EVERY_TASK)
-def test_every_analysis_runs_on_every_task(task, capsys, monkeypatch):
+def test_every_analysis_runs_on_every_task(task, capsys, drawn):
     tiny(f"{task} --out run")
-    monkeypatch.setattr(plots.Figure, "savefig", lambda self, path, dpi: path.touch())
     for name in ("shots", "decode", "attention", "ablate", "patch"):
-        probe.main([name, "run", "--size", "20"])
+        probe.main([name, "run", "--size", "20", *["--fit=40"] * (name == "decode")])
         assert json.loads(Path(f"{name}.json").read_text())["panels"][0][0]["title"].startswith(
             "run"
         )
@@ -1164,10 +1923,13 @@ def test_every_analysis_runs_on_every_task(task, capsys, monkeypatch):
 def test_curves_group_seeds_and_show_the_ideal():
     runs = ["a-seed0", "a-seed1", "b"]
     for seed, name in enumerate(runs):
-        tiny(f"--seed {seed} --out runs/{name}")
-    loss = plots.curves(plots.by_name([Path("runs", name) for name in runs], plots.read_log))[0]
-    assert {name: len(seeds) for name, seeds in loss["series"].items()} == {"a": 2, "b": 1}
-    assert list(loss["series"]["b"][0][1]) == [row["loss"] for row in log("runs/b")]
+        tiny(f"--seed {seed} --out runs/{name} --lr {0.1 if name == 'b' else 0.2}")
+    loss = plots.training(*(Path("runs", name) for name in runs))[0][0]
+    assert {name: len(seeds) for name, seeds in loss["series"].items()} == {
+        "a (lr=0.2)": 2,
+        "b (lr=0.1)": 1,
+    }
+    assert list(loss["series"]["b (lr=0.1)"][0][1]) == [row["loss"] for row in log("runs/b")]
     assert log("runs/b")[0]["ideal_loss"] in loss["levels"].values()
 
 
@@ -1224,15 +1986,241 @@ def test_plots_refuse_what_is_no_saved_figure(panels):
     assert "a.json is not from" in refusal(plots.main, ["a.json"])
 
 
+ROW = '{"step": 0, "loss": 1}'
+
+
 @pytest.mark.parametrize(
-    "text",
-    [None, "", "hello\nworld\n", "{}\n", '{"step":0,"loss":1}\n{"step":1,"loss":1,"kl":1}\n'],
+    ("text", "advice"),
+    [
+        (None, "mine has no readable log"),
+        ("", "mine has no readable log"),
+        ("hello\nworld\n", "row 1 of"),
+        ("{}\n", "row 1 of"),
+        (ROW + '\n\n{"step": 1, "loss": "0.5"}', "row 3 of"),
+        (ROW + '\n{"step": 1, "loss": [1, 2]}', "row 2 of"),
+        ('{"step": 0, "loss": 1, "kl": 1}\n' + ROW, "row 2 of"),
+    ],
 )
-def test_plots_refuse_what_is_no_log(text):
-    Path("run").mkdir()
+def test_plots_refuse_what_is_no_log(text, advice):
+    Path("mine").mkdir()
     if text is not None:
-        Path("run/log.jsonl").write_text(text)
-    assert "run" in refusal(plots.main, ["run"])
+        Path("mine/log.jsonl").write_text(text)
+    assert advice in refusal(plots.main, ["mine"])
+
+
+def test_a_log_as_windows_saves_it():
+    Path("log.jsonl").write_bytes(f"\ufeff{ROW}\r\n\r\n{ROW}\r\n\r\n".encode())
+    assert logs.read_log(Path()) == [dict(step=0, loss=1)] * 2
+
+
+def write_run(name, seed=0, losses=(3, 2), task="markov", code=0.5, **more):
+    """A run folder's config.json and log.jsonl, by hand. Its recipe has one step."""
+    recipe = dict(steps=1, seed=seed, lr=more.pop("lr", 1))
+    config = dict(task=dict(name=task), recipe=recipe, signature=dict(model=[code])) | more
+    rows = [dict(step=i, loss=loss, chance_loss=3) for i, loss in enumerate(losses)]
+    Path(name).mkdir()
+    Path(name, "config.json").write_text(json.dumps(config))
+    Path(name, "log.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return Path(name)
+
+
+def grouped(*paths):
+    return {line.name: [path.name for path in line.paths] for line in logs.group(paths)}
+
+
+def test_seeds_are_runs_whose_settings_and_code_differ_only_in_the_seed():
+    a, b = write_run("markov-seed0"), write_run("markov-seed1", 1, lr=2)
+    c, d = write_run("markov-seed2", 2, code=0.500001), write_run("markov-seed3", 3, task="mine")
+    assert grouped(a, b, c) == {"lr=1": [a.name, c.name], "lr=2": [b.name]}
+    assert list(grouped(a, d).values()) == [[a.name], [d.name]]
+    assert grouped(a, a, write_run("copy"), Path(f"./{a}/../{a}")) == {"markov": [a.name]}
+    assert grouped(a, write_run("rotary", 1, code=0.6)) == {
+        "markov": [a.name],
+        "rotary": ["rotary"],
+    }
+    assert len(grouped(a, write_run("other-loop", losses=(3, 1)))) == 2  # one seed, two results
+
+
+def test_fine_tunes_are_grouped_by_their_sources_settings():
+    runs = [
+        write_run(f"markov-{i}", i, source=f"hash{i}", origin=dict(task="markov", n=n))
+        for i, n in enumerate([2, 2, 4])
+    ]
+    assert grouped(*runs) == {"from n=2": ["markov-0", "markov-1"], "from n=4": ["markov-2"]}
+
+
+def test_an_unfinished_run_is_marked_and_has_no_final_value(capsys, drawn):
+    write_run("a-seed0"), write_run("a-seed1", 1, losses=[7])
+    transfer.main("report a-seed0 a-seed1")
+    text = " ".join(capsys.readouterr().out.split())
+    assert "loss 2.000 (2.000) == a, unfinished at step 0 no final values" in text
+    assert "7.000" not in text
+    assert list(drawn[0][0][0]["series"]) == ["a", "a, unfinished at step 0"]
+
+
+def test_names_are_drawn_as_typed_and_a_model_keeps_its_colour():
+    runs = [write_run(name, lr=i) for i, name in enumerate(["_old", "a$b$", r"$x^^$"])]
+    everyone, alone = (plots.figure(plots.training(*some)).axes[0] for some in (runs, runs[1:2]))
+    everyone.figure.savefig("a.png")  # fails if a name is read as mathematics
+    names = [text.get_text().replace(r"\$", "$") for text in everyone.get_legend().texts]
+    assert names == ["_old (lr=0)", "a$b$ (lr=1)", "$x^^$ (lr=2)"]
+    assert everyone.lines[1].get_color() == alone.lines[0].get_color()
+
+
+def test_a_line_is_the_median_of_its_seeds():
+    seeds = [([0, 1], [y, 2 * y]) for y in (1, 2, 9)]
+    [ax] = plots.figure([[dict(kind="lines", ylabel="y", series={"a": seeds})]]).axes
+    assert ax.lines[0].get_ydata().tolist() == [2, 4]
+    assert ax.collections[0].get_paths()[0].get_extents().intervaly.tolist() == [1, 18]
+
+
+def test_a_signed_matrix_is_centred_on_zero_and_blocks_are_named():
+    signed = plots.matrix("a", [[-1, 3]], "Signed")
+    plain = plots.matrix("b", [[1, 3]], "Plain") | dict(borders=[0.5], blocks=["a^x", "b^x"])
+    left, _, right, _ = plots.figure([[signed, plain]]).axes
+    assert (left.images[0].get_clim(), right.images[0].get_clim()) == ((-3, 3), (1, 3))
+    assert [tick.get_text() for tick in right.child_axes[0].get_xticklabels()] == ["a^x", "b^x"]
+    assert left.get_title() == "Signed"
+
+
+@posix
+def test_a_closed_pipe_is_a_quiet_exit():
+    reader, writer = os.pipe()
+    os.close(reader)
+    arguments = command("plots.py", str(write_run("a")))
+    assert subprocess.run(arguments, stdout=writer, stderr=subprocess.PIPE).stderr == b""
+
+
+# Release 0f7871e: its files and its programs -----------------------------------------------------
+
+RELEASE = json.loads((ROOT / ".ci/release-1/release.json").read_text())
+
+
+@pytest.fixture
+def released_files():
+    shutil.copytree(ROOT / ".ci/release-1", ".", dirs_exist_ok=True)
+
+
+@pytest.mark.parametrize("name", RELEASE["names"])
+def test_released_names_signatures_and_defaults(name):
+    module = importlib.import_module(name)
+    exec(f"from {name} import *", starred := {})
+    for path, then in RELEASE["names"][name].items():
+        owner, _, member = path.partition(".")
+        value = getattr(starred[owner], member) if member else getattr(module, owner)
+        if then is not None:
+            now = [
+                p
+                for p in inspect.signature(value).parameters.values()
+                if p.name not in ("self", "attn")
+            ]
+            assert [p.name for p in now[: len(then)]] == [key for key, _ in then], path
+            needed = {p.name for p in now if p.default is p.empty and p.kind is not p.VAR_KEYWORD}
+            assert needed <= {key for key, optional in then if not optional}, path
+    for cls, then in RELEASE["defaults"][name].items():
+        now = {f.name: f.default for f in dataclasses.fields(getattr(module, cls))}
+        assert then.items() <= now.items()
+
+
+def test_released_flags(capsys):
+    for name, words, then in RELEASE["flags"]:
+        with pytest.raises(SystemExit, match="0"):
+            sys.modules[name].main([*words.split(), "--help"])
+        assert set(then) <= set(re.findall(r"--[\w-]+", capsys.readouterr().out))
+
+
+@as_shipped
+@pytest.mark.parametrize("name", RELEASE["unfinished"])
+def test_a_released_run_resumes_to_where_it_ended_then(name, released_files, capsys, drawn):
+    before = set(os.listdir("runs"))
+    train.main(f"{RELEASE['unfinished'][name]} --resume --save {name}.pt")
+    printed = capsys.readouterr()
+    assert ("Starting at step 5" in printed.out, printed.err) == (True, "")
+    assert set(os.listdir("runs")) == before
+    then = ROOT / f".ci/release-1/{name}.pt"
+    torch.testing.assert_close(weights(f"{name}.pt"), weights(then), rtol=0, atol=1e-4)
+    out = re.search(r"run folder (.*)", printed.out)[1]
+    wanted = [json.loads(line)["loss"] for line in Path(f"{name}.jsonl").read_text().splitlines()]
+    assert [row["loss"] for row in log(out)] == pytest.approx(wanted, rel=1e-3)
+    assert ["train_loss" in row for row in log(out)] == [False] * 3 + [True] * 2
+    assert plots.figure(plots.training(out)).axes
+
+
+@as_shipped
+def test_released_finished_runs_and_grafts_are_still_their_commands_own(released_files, capsys):
+    train.main(RELEASE["finished"])
+    assert "already finished" in capsys.readouterr().out
+    then = weights("graft.pt")
+    transfer.main(RELEASE["graft"])
+    torch.testing.assert_close(weights("graft.pt"), then)
+    lines = logs.group(sorted(Path("compared").iterdir()))
+    assert [len(line.paths) for line in lines] == [2, 2, 2]
+
+
+@as_shipped
+@pytest.mark.parametrize("name", RELEASE["figures"])
+def test_released_figures_open_and_their_numbers_are_found_again(name, released_files, drawn):
+    then, (script, words) = plots.read_panels(Path(f"{name}.json")), RELEASE["figures"][name]
+    assert len(plots.figure(then).axes) >= sum(map(len, then))
+    words = [path for word in words.split() for path in glob.glob(word) or [word]]
+    sys.modules[script].main(words + ["--protocol=paper"] * (name == "decode"))
+    panels = itertools.chain(*plots.read_panels(Path(f"{name}.json")))
+    now = {(panel.get("title"), panel["ylabel"]): panel for panel in panels}
+    for old in itertools.chain(*then):
+        new = now[old.get("title"), old["ylabel"]]
+        pairs = [(new["series"][key], value) for key, value in old.get("series", {}).items()]
+        for ours, theirs in pairs or [(new["values"], old["values"])]:
+            ours = np.array(ours, dtype=float)
+            tautologies = np.isnan(ours) & (name == "patch")
+            close = dict(abs=0.11 if name == "decode" else 2e-3, nan_ok=True)  # 0.1 is one answer
+            assert ours[~tautologies] == pytest.approx(np.array(theirs)[~tautologies], **close)
+
+
+@as_shipped
+def test_a_program_written_for_the_release(released_files):
+    task, args = train.plan(RELEASE["unfinished"]["muon"].split())
+    run = train.new_run(task, args)
+    optimizers, network = train.make_optimizers(run), train.wrap(run.model, False)
+    for batch in train.batches(run):
+        train.update(run, network, optimizers, batch)
+        run.step += 1
+    torch.testing.assert_close(run.model.state_dict(), weights("muon.pt"), rtol=0, atol=1e-4)
+    assert train.default_folder(task, args) == args.out
+    assert train.reopen(train.new_run(task, args), args.out, True).step == 5
+    train.record(run, Path("mine"), train.held_out(task, 32), {})
+    assert plots.by_name([Path("mine")], plots.read_log)["mine"][0][0]["step"] == 8
+    assert train.Architecture(layers=3).config(task) == Config("standard", 11, 11, 16, 3, 2, 64, 4)
+    tuned = train.fine_tune(train.read("finished.pt"), Markov(n=3, context=5), run.recipe, {})
+    assert tuned.source == train.read("fine-tune.pt").source
+    [rows] = transfer.Arm("n=3", TINY.split()).train(Path("arm"), [0])
+    assert rows[-1]["step"] == 6
+
+    model, x = model_and_input(CONFIGS[0])
+    attn, h, at = model.blocks[0].attn, model.embed(x), torch.tensor([2, 7])
+    for method in (attn.through_circuits, attn.on_embeddings):
+        torch.testing.assert_close(method(h, at, attn.mask[at, :8]), attn(h, at, watch))
+
+
+@as_shipped
+@pytest.mark.parametrize("path", sorted((ROOT / "pretrained").iterdir()), ids=lambda p: p.stem)
+def test_pretrained_models_open_and_have_learned(path, capsys):
+    model, task = train.load(path)
+    test = train.held_out(task, 100 if "modexp" in path.stem else 500)
+    loss, bounds = train.evaluate(model, task, test)["loss"], train.baselines(task, test)
+    assert loss < bounds["chance_loss"] * (1.05 if path.stem == "regression-cube" else 0.9)
+    assert capsys.readouterr().err == ""
+
+
+def test_lessons_hold_no_plumbing_and_plumbing_imports_no_lesson():
+    def imports(path):
+        return set(re.findall(r"^\s*(?:from|import) (\w+)", path.read_text(), re.M))
+
+    lessons = {"model", "tasks", "train", "probe", "transfer", "plots"}
+    plumbing = {"signal", "zipfile", "fcntl", "threading", "tempfile", "hashlib", "atexit"}
+    assert not any(imports(ROOT / f"{name}.py") & plumbing for name in lessons)
+    assert [p.name for p in (ROOT / "nanoicl").glob("*.py") if imports(p) & lessons] == [
+        "released.py"
+    ]
 
 
 # experiments/ and the docs -----------------------------------------------------------------------
@@ -1245,7 +2233,7 @@ def run_cheaply(monkeypatch):
 
     def shrink(self):
         check(self)
-        for name, most in dict(steps=2, batch_size=8, eval_size=16, size=60).items():
+        for name, most in dict(steps=2, batch_size=8, eval_size=16, size=60, fit=60).items():
             if hasattr(self, name):
                 setattr(self, name, min(getattr(self, name), most))
 
@@ -1272,8 +2260,7 @@ def python_blocks(page):
 def caesar():
     """The coursework page's task, as if it had been pasted into tasks.py."""
     exec(python_blocks("docs/coursework.md")[0], dict(vars(tasks)))
-    yield tasks.TASKS["caesar"]
-    del tasks.TASKS["caesar"]
+    return tasks.TASKS["caesar"]
 
 
 @pytest.mark.slow
@@ -1309,6 +2296,7 @@ def test_exercise_7_an_ideal_predictor(caesar):
     assert log("run")[0]["ideal_loss"] == pytest.approx(math.log(6) / 4, abs=1e-5)
 
 
+@as_shipped
 @pytest.mark.slow
 def test_the_notebook_and_exercise_8_the_logit_lens(capsys):
     shutil.copytree(ROOT / "pretrained", "pretrained")
@@ -1340,6 +2328,7 @@ def test_a_study_runs_to_its_figures(study, run_cheaply):
 
 
 @posix
+@as_shipped
 @pytest.mark.parametrize("config", CONFIGS[:2])
 def test_the_literal_baseline_is_the_same_model(config):
     from experiments import speed

@@ -1,16 +1,20 @@
 """What carries over from one run to the next: speed-ups, circuits, drift and grafts.
 
     python transfer.py compare --task markov --source n=2 --target n=3
-    python transfer.py circuits ckpt.pt
+    python transfer.py circuits runs/markov-n2 --out forming.gif
 
 These are the experiments of Secs. 3 and 4 of Transfer, for any task. train.py does the training.
+Each is a function that returns runs or numbers. The commands, in the last section, print and draw.
 """
 
+import copy
+import functools
 import json
 import math
 import re
 import statistics
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,21 +24,90 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import plots
+import probe
 import train
-from model import Transformer
-from plots import Log, Panel
-from tasks import Parser, Settings, Task, UserError, flag, option, script, user_path
+from model import Config, Transformer
+from nanoicl import checks, flags, folder, keep_released_names, logs, machine
+from nanoicl.flags import Settings, UserError, assignments, flag, list_flag, user_path
+from nanoicl.logs import Log
+from plots import Panel
+from tasks import Task
+from train import Recipe, Run
 
 # Speed-ups ---------------------------------------------------------------------------------------
 
 
-def assignments(text: str) -> dict[str, str]:
-    """Flags for train.py, written without their dashes: "n=3,parents=free"."""
-    words = re.split(r"[\s,]+(?=[\w-]+=)", text) if text else []
-    if not all("=" in word for word in words):
-        raise UserError(f"cannot read {text!r}: write settings as in n=3,parents=free")
-    pairs = (word.split("=", 1) for word in words)
-    return {name.strip("-").replace("-", "_").lower(): value for name, value in pairs}
+@dataclass
+class Stage:
+    """A source or a target that has settings of its own: Stage(Markov(n=2), dict(steps=500))."""
+
+    task: Task
+    settings: dict[str, Any] = field(default_factory=dict)
+    label: str = ""  # for tables and figures
+    name: str = ""  # for its folders
+
+
+def compare(
+    sources: Task | Stage | Sequence[Task | Stage],
+    target: Task | Stage,
+    seeds: Sequence[int] = (0, 1, 2),
+    runs: str | Path = "runs",
+    **settings: Any,
+) -> dict[str, list[Run]]:
+    """Train each source, then the target from scratch and from each source, for every seed.
+
+    Returns the runs under each source's name, "scratch" and "from ...". Finished runs are reused.
+    The settings are train.fit's, and hold for all of the runs.
+    """
+    listed = list(sources) if isinstance(sources, Sequence) else [sources]
+    *easy, hard = (_stage(each, settings) for each in [*listed, target])
+    seeds = list(dict.fromkeys(Recipe(seed=seed).seed for seed in seeds))
+    if not (easy and seeds):
+        raise UserError("compare needs two settings and a seed: --source n=2 --target n=3")
+    model = _shared_model(easy, hard)
+
+    def fit(stage: Stage, name: str, inits: Sequence[Any]) -> list[Run]:
+        outs = [user_path(runs) / f"{name}-seed{seed}" for seed in seeds]
+        return [
+            train.fit(stage.task, init=init, seed=seed, out=out, **stage.settings)
+            for init, seed, out in zip(inits, seeds, outs, strict=True)
+        ]
+
+    done = {stage.name: fit(stage, stage.name, [None] * len(seeds)) for stage in easy}
+    borrowed = f"-like-{easy[0].name}" if model != _start(hard).model.config else ""
+    done["scratch"] = fit(hard, hard.name + borrowed, [model] * len(seeds))
+    for stage in easy:
+        done[f"from {stage.label}"] = fit(hard, f"{hard.name}-from-{stage.name}", done[stage.name])
+    return done
+
+
+def _stage(given: Task | Stage, shared: dict[str, Any]) -> Stage:
+    stage = given if isinstance(given, Stage) else Stage(given)
+    settings = shared | stage.settings
+    if taken := settings.keys() & {"seed", "init", "out", "save"}:
+        raise UserError(f"compare sets --{min(taken)} itself: drop it, or use --seeds")
+    shaping = flags.changed(stage.task) | flags.chosen(settings, Config, Recipe)
+    preset = settings.get("preset", "quick")
+    name = stage.name or folder.default_name(stage.task, shaping, preset).name
+    return Stage(stage.task, settings, stage.label or name, name)
+
+
+def _start(stage: Stage) -> Run:
+    shaping = flags.chosen(stage.settings, Config, Recipe)
+    return train.start(stage.task, stage.settings.get("preset", "quick"), **shaping)
+
+
+def _shared_model(sources: list[Stage], target: Stage) -> Config:
+    """The one model of a fair comparison. A target of another class borrows the source's."""
+    alike = type(sources[0].task) is type(target.task)
+    model = _start(target if alike else sources[0]).model.config
+    for source in sources:
+        if change := checks.difference(asdict(_start(source).model.config), asdict(model)):
+            raise UserError(f"the source and the target must share one model, but {change}")
+        if train.inherit(source.task, target.task) != target.task:
+            raise UserError("the source and the target must hold out the same pairs")
+    checks.check_fit(model, target.task)
+    return model
 
 
 def updates_to(log: Log, share: float) -> float:
@@ -42,30 +115,6 @@ def updates_to(log: Log, share: float) -> float:
     chance, ideal = log[0]["chance_loss"], log[0].get("ideal_loss", 0)
     goal = chance - share * (chance - ideal)
     return next((row["step"] for row in log if row["loss"] <= goal), math.inf)
-
-
-def spread(values: list[float], style: str = ".0f") -> str:
-    """The median, then every seed. A run that never got there counts as infinitely slow."""
-    median, *each = (
-        format(v, style) if v < math.inf else "never" for v in [statistics.median(values), *values]
-    )
-    return f"{median} ({', '.join(each)})"
-
-
-def show(name: str, lines: dict[str, str]) -> None:
-    train.say("\n".join([f"== {name}", *(f"  {key:34} {text}" for key, text in lines.items())]))
-
-
-def finals(seeds: list[Log]) -> dict[str, str]:
-    """Every metric's last value, over the seeds."""
-    columns = [plots.metrics(log) for log in seeds]
-    return {key: spread([c[key][-1] for c in columns if key in c], ".3f") for key in columns[0]}
-
-
-def speed_up(slow: float, fast: float, budget: int) -> str:
-    if fast == 0 or fast == math.inf:
-        return "not measured: " + ("it never gets there" if fast else "it starts at the goal")
-    return f"{slow / fast:.2f}x" if slow < math.inf else f"over {budget / fast:.2f}x"
 
 
 def similarity(source: Task, target: Task) -> float:
@@ -77,101 +126,7 @@ def similarity(source: Task, target: Task) -> float:
     return len(ours & theirs) / max(1, min(len(ours), len(theirs)))
 
 
-@dataclass
-class Report(Settings):
-    """Updates to a goal, final metrics and curves of any runs. Seeds of one run share a line."""
-
-    share: float = flag(0.5, "the goal, as a share of the way from chance to the ideal loss", 0, 1)
-
-    def __call__(self, folders: list[Path]) -> list[list[Panel]]:
-        runs = plots.by_name(folders, plots.read_log)
-        self.summarise(runs)
-        return plots.grid(plots.curves(runs))
-
-    def summarise(self, runs: dict[str, list[Log]]) -> None:
-        print(f"== median (each seed); the goal is {self.share:.0%} of the way to the ideal loss")
-        for name, seeds in runs.items():
-            gaps = [log[-1]["loss"] - log[-1].get("ideal_loss", 0) for log in seeds]
-            lines = {"updates to the goal": spread(self.reached(seeds))}
-            show(name, lines | {"gap to the ideal loss": spread(gaps, ".3f")} | finals(seeds))
-
-    def reached(self, seeds: list[Log]) -> list[float]:
-        return [updates_to(log, self.share) for log in seeds]
-
-
-@dataclass
-class Compare(Report):
-    """Figs. 2 and 4: train a target from scratch and from each source. Takes train.py's flags."""
-
-    target: str = flag("", "the hard task's settings, as in n=3")
-    seeds: str = flag("0,1,2", "every run is repeated with these seeds")
-    runs: str = flag("runs", "where the run folders go")
-
-    def run(self, sources: list[str], flags: list[str]) -> list[Panel]:
-        target = Arm(self.target, flags)
-        arms = [Arm(source, flags) for source in dict.fromkeys(sources)]
-        seeds = [train.Recipe(seed=seed).seed for seed in re.findall(r"[^\s,]+", self.seeds)]
-        if not (self.target and arms and seeds):
-            raise UserError("compare needs two settings and a seed: --source n=2 --target n=3")
-        for arm in arms:
-            if change := train.difference(arm.config, target.config):
-                raise UserError(f"the source and the target must share one model, but {change}")
-
-        folder = user_path(self.runs)
-        pretrained = {arm.name: arm.train(folder, seeds) for arm in arms}
-        targets = {"scratch": target.train(folder, seeds)}
-        targets |= {f"from {arm.text}": target.train(folder, seeds, arm) for arm in arms}
-        self.summarise(pretrained | targets)
-
-        slow, budget = statistics.median(self.reached(targets["scratch"])), target.steps
-        points = []  # of each source: its similarity, and the speed-up in every seed
-        for arm in arms:
-            fast = self.reached(targets[f"from {arm.text}"])
-            lines = {"speed-up": speed_up(slow, statistics.median(fast), budget)}
-            lines["updates, with the source's"] = spread([arm.steps + n for n in fast])
-            if target.task.graph() is not None and min(fast) > 0:
-                shared = similarity(arm.task, target.task)
-                lines["share of parent edges in common"] = f"{shared:.2f}"
-                points.append((shared, [min(slow, budget) / n for n in fast]))
-            show(f"from {arm.text}, against scratch", lines)
-        ylabel = "speed-up" if slow < math.inf else "least speed-up: scratch never gets there"
-        return plots.titled(self.target, plots.curves(targets) + by_similarity(points, ylabel))
-
-
-class Arm:
-    """One side of a comparison: some settings, on top of the flags that all sides share."""
-
-    def __init__(self, text: str, flags: list[str]):
-        own = [f"{option(name)}={value}" for name, value in assignments(text).items()]
-        self.text, self.flags = text, [*flags, *own]
-        if taken := {word.split("=")[0] for word in self.flags} & {"--seed", "--init", "--save"}:
-            raise UserError(f"compare sets {min(taken)} itself: drop it, or use --seeds")
-        self.task, args = train.plan(self.flags)
-        run = train.new_run(self.task, args)
-        self.name, self.steps = args.out.name, run.recipe.steps
-        self.config = asdict(run.model.config)
-
-    def train(self, folder: Path, seeds: list[int], source: "Arm | None" = None) -> list[Log]:
-        """Train every seed that has not finished, from the same seed of the source if any."""
-        name, logs = f"{self.name}-from-{source.name}" if source else self.name, []
-        for seed in seeds:
-            out = folder / f"{name}-seed{seed}"
-            init = [f"--init={folder / source.name}-seed{seed}"] if source else []
-            train.main([*self.flags, *init, f"--seed={seed}", f"--out={out}", "--resume"])
-            logs.append(plots.read_log(out))
-        return logs
-
-
-def by_similarity(points: list[tuple[float, list[float]]], ylabel: str) -> list[Panel]:
-    if len({shared for shared, _ in points}) < 2:
-        return []
-    shares, speed_ups = zip(*sorted(points), strict=True)
-    series = {"fine-tuned": [(shares, seed) for seed in zip(*speed_ups, strict=True)]}
-    labels = dict(xlabel="share of parent edges in common", ylabel=ylabel)
-    return [dict(kind="lines", series=series, levels={"scratch": 1}, **labels)]
-
-
-# Circuits ----------------------------------------------------------------------------------------
+# Circuits, their drift, and grafts ---------------------------------------------------------------
 
 
 def graph_of(task: Task) -> Any:
@@ -186,40 +141,9 @@ def position_block(model: Transformer, length: int) -> Tensor:
     return position @ model.blocks[0].attn.W_QK @ position.T
 
 
-@dataclass
-class Circuits(Settings):
-    """Figs. 1 to 3: the first layer's QK circuits beside the true graph, and the last OV."""
-
-    def __call__(self, paths: list[Path]) -> list[list[Panel]]:
-        return list(map(self.row, plots.line_names(paths), paths))
-
-    @torch.no_grad()
-    def row(self, name: str, path: Path) -> list[Panel]:
-        model, task = train.load(path)
-        graph, test = graph_of(task), train.held_out(task, 1000)
-        scores = train.parent_attention(model, test.x, graph)
-        length = graph.shape[1]
-        future = torch.ones(length, length).triu(1).bool()
-
-        def heatmap(title: str, values: Tensor) -> Panel:
-            labels = dict(title=title, xlabel="position attended to", ylabel="position attending")
-            return dict(kind="heatmap", values=values.masked_fill(future, math.nan), **labels)
-
-        row, lines = [heatmap("true parents", train.causal_matrices(graph).sum(0))], {}
-        for head, block in enumerate(position_block(model, length)):
-            shares = ", ".join(f"{share:.2f}" for share in scores[head])
-            lines[f"head {head} on each parent"] = shares
-            row.append(heatmap(f"head {head} QK; on parents: {shares}", block))
-        copying = model.embed.table @ model.blocks[-1].attn.W_OV.sum(0) @ model.unembed
-        labels = dict(xlabel="output", ylabel="input attended to")
-        row.append(dict(kind="heatmap", title="last OV, all heads", values=copying, **labels))
-        if metrics := task.metrics(train.predict(model, test.x, test.at), test):
-            key, values = metrics.popitem()  # the last one: for Markov, the cosine to Eq. 3.1
-            values = values.float().flatten()
-            lines[key] = f"mean {values.mean():.3f}, median {values.median():.3f}"
-            row.append(dict(kind="histogram", series={key: values}, xlabel=key, ylabel="answers"))
-        show(name, lines)
-        return plots.titled(name, row)
+def copying(model: Transformer) -> Tensor:
+    """(d_in, d_out): what the last layer's heads add to the output, for each input attended to."""
+    return model.embed.table @ model.blocks[-1].attn.W_OV.sum(0) @ model.unembed
 
 
 @torch.no_grad()
@@ -232,96 +156,299 @@ def circuits_of(model: Transformer) -> dict[str, Tensor]:
     return {name: part.flatten() for name, part in parts.items()}
 
 
+def snapshots(run: Run | str | Path) -> Iterator[Run]:
+    """The models that a run has kept along its way."""
+    path = user_path(run.path or "" if isinstance(run, Run) else run)
+    if not (files := sorted(path.glob("snapshots/*.pt"))):
+        raise UserError(f"{path} has no snapshots: name a run folder that train.py made")
+    return map(train.read, files)
+
+
+def drift(run: Run | str | Path) -> Log:
+    """For each snapshot, how far each circuit has turned, and the FFN norms of Eq. C.3.
+
+    Most entries of a raw matrix act on nothing. So where there is an induction circuit, follow it
+    as well: its composed match matrix has only the entries that decide where attention goes.
+    """
+    log: Log = []
+    for each in snapshots(run):
+        model, now, row = each.model, circuits_of(each.model), {}
+        test = train.held_out(each.task, 256)
+        if probe.has_induction(model, each.task, test):
+            for k, match in enumerate(probe.induction(model, each.task, test)["match"].mean(1)):
+                match = match - match.mean(1, keepdim=True)  # the softmax ignores a row's level
+                now[f"match on parent {k + 1}"] = match.flatten()
+                lead = float(match.trace()) / (len(match) - 1)  # the diagonal's, over the rest
+                row[f"match on parent {k + 1}, score over a mismatch"] = lead
+        if not log:
+            start, random = now, circuits_of(train.untrained(model.config, each.recipe.seed))
+        for name in now:
+            row[f"{name}, cosine to step 0"] = float(F.cosine_similarity(start[name], now[name], 0))
+            if "FFN" in name:
+                norm = now[name].square().sum() / random[name].square().sum()  # Eq. C.3
+                row[f"{name} norm over random"] = float(norm)
+        log.append({"step": each.step} | row)
+    return log
+
+
+def graft(run: Run, task: Task | None = None, strength: float = 10.0, reset: str = "") -> Run:
+    """The paper's "probing model": a copy whose first layer's QK holds a task's true parents."""
+    model, task, config = copy.deepcopy(run.model), task or run.task, run.model.config
+    checks.check_fit(config, task)
+    matrices = train.causal_matrices(graph_of(task))
+    if config.standard or len(matrices) > config.heads:
+        raise UserError(f"a graft needs a onehot model with {len(matrices)} heads or more")
+
+    # The first parent goes to the head that learned the old one, which depends on the seed.
+    scores = train.parent_attention(model, train.held_out(run.task, 256).x, graph_of(run.task))
+    heads = scores[:, 0].argsort(descending=True).tolist()
+    weights = model.state_dict()  # views of the model's weights, not copies
+    fresh = train.untrained(config, run.recipe.seed + 1).state_dict()
+    for name in checks.matching(reset, weights):
+        weights[name].copy_(fresh[name])
+    positions = slice(config.d_in, config.d_in + matrices.shape[1])
+    Q, K = weights["blocks.0.attn.Q"], weights["blocks.0.attn.K"]
+    for head, matrix in zip(heads, matrices, strict=False):  # so that Q K^T = strength * matrix
+        Q[head], K[head] = 0, math.sqrt(strength) * torch.eye(config.d_model)
+        Q[head, positions, positions] = math.sqrt(strength) * matrix
+    origin = folder.lineage(run) | dict(graft=strength, reset=reset)
+    return Run(model, task, run.recipe, folder.fingerprint(run.model), origin=origin)
+
+
+# The commands ------------------------------------------------------------------------------------
+
+
+def spread(values: list[float], style: str = ".0f") -> str:
+    """The median, then every seed. A run that never got there counts as infinitely slow."""
+    median, *each = (
+        format(v, style) if v < math.inf else "never" for v in [statistics.median(values), *values]
+    )
+    return f"{median} ({', '.join(each)})"
+
+
+def show(name: str, lines: dict[str, str]) -> None:
+    machine.say("\n".join([f"== {name}", *(f"  {key:34} {text}" for key, text in lines.items())]))
+
+
+def finals(seeds: list[Log]) -> dict[str, str]:
+    """Every metric's last value, over the seeds."""
+    columns = [logs.metrics(log) for log in seeds]
+    return {key: spread([c[key][-1] for c in columns if key in c], ".3f") for key in columns[0]}
+
+
+def speed_up(slow: float, fast: float, budget: int) -> str:
+    if fast == 0 or fast == math.inf:
+        return "not measured: " + ("it never gets there" if fast else "it starts at the goal")
+    return f"{slow / fast:.2f}x" if slow < math.inf else f"over {budget / fast:.2f}x"
+
+
+@dataclass
+class Report(Settings):
+    """Updates to a goal, final metrics and curves of any runs. Seeds of one run share a line."""
+
+    share: float = flag(0.5, "the goal, as a share of the way from chance to the ideal loss", 0, 1)
+
+    def __call__(self, folders: list[Path]) -> list[list[Panel]]:
+        lines = logs.group(folders)
+        runs = {line.name: list(map(logs.read_log, line.paths)) for line in lines}
+        self.summarise(runs, [line.name for line in lines if not line.finished])
+        return plots.training(*folders)
+
+    def summarise(self, runs: dict[str, list[Log]], unfinished: Collection[str] = ()) -> None:
+        print(f"== median (each seed); the goal is {self.share:.0%} of the way to the ideal loss")
+        for name, seeds in runs.items():
+            gaps = [log[-1]["loss"] - log[-1].get("ideal_loss", 0) for log in seeds]
+            lines = {"updates to the goal": spread(self.reached(seeds))}
+            lines |= {"gap to the ideal loss": spread(gaps, ".3f")} | finals(seeds)
+            show(name, {"no final values": "--resume it"} if name in unfinished else lines)
+
+    def reached(self, seeds: list[Log]) -> list[float]:
+        return [updates_to(log, self.share) for log in seeds]
+
+
+@dataclass
+class Compare(Report):
+    """Figs. 2 and 4: train a target from scratch and from each source. Takes train.py's flags."""
+
+    target: str = list_flag("", "the hard task's settings, as in n=3 or task=mine,letters=3")
+    seeds: str = list_flag("0,1,2", "every run is repeated with these seeds")
+    runs: str = flag("runs", "where the run folders go")
+
+    def run(self, sources: list[str], flags: list[str]) -> list[Panel]:
+        if not self.target:
+            raise UserError("compare needs two settings and a seed: --source n=2 --target n=3")
+        *easy, hard = (_read_stage(text, flags) for text in [*dict.fromkeys(sources), self.target])
+        done = compare(easy, hard, re.findall(r"[^\s,]+", self.seeds), self.runs)
+        results = {name: [run.rows for run in runs] for name, runs in done.items()}
+        self.summarise(results)
+
+        slow, budget = statistics.median(self.reached(results["scratch"])), done["scratch"][0].step
+        points = []  # of each source: its similarity, and the speed-up in every seed
+        for source in easy:
+            fast = self.reached(results[f"from {source.label}"])
+            lines = {"speed-up": speed_up(slow, statistics.median(fast), budget)}
+            spent = done[source.name][0].step
+            lines["updates, with the source's"] = spread([spent + n for n in fast])
+            if source.task.graph() is not None and hard.task.graph() is not None and min(fast) > 0:
+                shared = similarity(source.task, hard.task)
+                lines["share of parent edges in common"] = f"{shared:.2f}"
+                points.append((shared, [min(slow, budget) / n for n in fast]))
+            show(f"from {source.label}, against scratch", lines)
+        targets = {name: results[name] for name in ["scratch", *(f"from {s.label}" for s in easy)]}
+        colours = {name: logs.colour_of(folder.lineage(done[name][0])) for name in targets}
+        ylabel = "speed-up" if slow < math.inf else "least speed-up: scratch never gets there"
+        panels = plots.curves(targets, colours) + by_similarity(points, ylabel)
+        return plots.titled(self.target, panels)
+
+
+def _read_stage(text: str, words: list[str]) -> Stage:
+    """A --source or --target such as "n=2,steps=500", on top of the flags that all runs share."""
+    given = flags.loose(words, Recipe) | assignments(text)
+    kind, preset = flags.task_class(given.pop("task", "markov")), given.pop("preset", "quick")
+    others = {"init", "out", "save", "resume", "overwrite"} & given.keys()
+    how: dict[str, Any] = {name: given.pop(name).lower() != "false" for name in others}
+    own, sizes, recipe, where = flags.keywords(given, kind, Config, Recipe, machine.Machine)
+    name = folder.default_name(task := kind(**own), own | sizes | recipe, preset.lower()).name
+    return Stage(task, sizes | recipe | where | how | {"preset": preset}, text, name)
+
+
+def by_similarity(points: list[tuple[float, list[float]]], ylabel: str) -> list[Panel]:
+    if len({shared for shared, _ in points}) < 2:
+        return []
+    shares, speed_ups = zip(*sorted(points), strict=True)
+    series = {"fine-tuned": [(shares, seed) for seed in zip(*speed_ups, strict=True)]}
+    labels = dict(xlabel="share of parent edges in common", ylabel=ylabel)
+    says = "Does a more similar source help more?"
+    return [dict(kind="lines", series=series, levels={"scratch": 1}, says=says, **labels)]
+
+
+@dataclass
+class Circuits(Settings):
+    """Figs. 1 to 3: the first layer's QK circuits and the last OV. --out x.gif follows a run."""
+
+    def __call__(self, paths: list[Path]) -> list[list[Panel]]:
+        labels = logs.labels(paths, lambda path: folder.card(train.read(path)))
+        return [self.row(path=path, **label) for path, label in labels.items()]
+
+    def row(self, name: str, path: Path, **label: str) -> list[Panel]:
+        model, task = train.load(path)
+        graph, test = graph_of(task), train.held_out(task, 1000)
+        scores = train.parent_attention(model, test.x, graph)
+        shares = [", ".join(f"{share:.2f}" for share in head) for head in scores]
+        lines = {f"head {head} on each parent": text for head, text in enumerate(shares)}
+        true = _triangle("true parents", train.causal_matrices(graph).sum(0), "The true parents")
+        row = [true | {"unit": "1 for a parent"}, *_heads(model, graph.shape[1]), _votes(model)]
+        for head, text in enumerate(shares, 1):
+            row[head]["title"] += f"; on parents: {text}"
+            row[head]["says"] += f"\n(attention on the parents: {text})"
+        if metrics := task.metrics(train.predict(model, test.x, test.at), test):
+            key, values = metrics.popitem()  # the last one: for Markov, the cosine to Eq. 3.1
+            values = values.float().flatten()
+            lines[key] = f"mean {values.mean():.3f}, median {values.median():.3f}"
+            labels = dict(xlabel=key, ylabel="answers", says=f"The {key} of each answer")
+            row.append(dict(kind="histogram", series={key: values}, **labels))
+        show(name, lines)
+        return plots.titled(name, row, **label)
+
+    def frames(self, path: Path) -> Iterator[list[list[Panel]]]:
+        """A figure for each snapshot: the loss, with a marker, and the circuits at that step."""
+        runs = list(snapshots(path))
+        task, test = runs[0].task, train.held_out(runs[0].task, 500)
+        length, levels = graph_of(task).shape[1], train.baselines(task, test)
+        log = [
+            dict(step=run.step, loss=train.evaluate(run.model, task, test)["loss"]) for run in runs
+        ]
+        [loss] = plots.curves({logs.line_names([path])[0]: [[row | levels for row in log]]})
+        for run in runs:
+            now = dict(now=run.step, says=f"The loss, after {run.step} updates", span=2)
+            panels = _heads(run.model, length)
+            if probe.has_induction(run.model, task, test):
+                panels += plots.matches(probe.induction(run.model, task, test)["match"])
+            yield [[loss | now, panels[0]], *plots.grid([*panels[1:], _votes(run.model)])]
+
+
+def _triangle(title: str, values: Tensor, says: str) -> Panel:
+    future = torch.ones(values.shape).triu(1).bool()
+    shown = values.detach().masked_fill(future, math.nan)
+    return plots.matrix(title, shown, says, unit="attention score")
+
+
+def _heads(model: Transformer, length: int) -> list[Panel]:
+    return [
+        _triangle(f"head {head} QK", QK, f"Layer 0, head {head}: QK between positions")
+        for head, QK in enumerate(position_block(model, length))
+    ]
+
+
+def _votes(model: Transformer) -> Panel:
+    labels = "Last layer's OV: what an input votes for", "output", "input attended to", "vote"
+    return plots.matrix("last OV, all heads", copying(model).detach(), *labels)
+
+
 @dataclass
 class Drift(Settings):
     """How far each circuit turns during a run, and the FFN norms of Eq. C.3 (Fig. 4)."""
 
     def __call__(self, folders: list[Path]) -> list[list[Panel]]:
-        runs = plots.by_name(folders, self.measure)
+        measured = {path: self.measure(path) for path in folders}
+        lines = logs.group(folders)
+        runs = {line.name: [measured[path] for path in line.paths] for line in lines}
         for name, seeds in runs.items():
             show(name, finals(seeds))
-        return plots.grid(plots.curves(runs))
+        return plots.grid(plots.curves(runs, {line.name: line.colour for line in lines}))
 
     def measure(self, folder: Path) -> Log:
-        runs = [train.read(file) for file in sorted(folder.glob("snapshots/*.pt"))]
-        if not runs:
-            raise UserError(f"{folder} has no snapshots: name a run folder that train.py made")
-        torch.manual_seed(runs[0].recipe.seed)
-        untrained = circuits_of(Transformer(runs[0].model.config))
-        start = circuits_of(runs[0].model)
-        log: Log = [{"step": run.step} for run in runs]
-        for run, row in zip(runs, log, strict=True):
-            for name, now in circuits_of(run.model).items():
-                row[f"{name}, cosine to step 0"] = float(F.cosine_similarity(start[name], now, 0))
-                if "FFN" in name:
-                    norm = now.square().sum() / untrained[name].square().sum()  # Eq. C.3
-                    row[f"{name} norm over random"] = float(norm)
-        return log
+        return drift(folder)
 
 
 @dataclass
 class Graft(Settings):
     """The paper's "probing model": write the true causal matrices into the first layer's QK."""
 
-    target: str = flag("", "the task whose graph to graft, as in n=3,parents=diag; else its own")
+    target: str = list_flag("", "whose graph to graft, as in n=3,parents=diag; else its own")
     strength: float = flag(10.0, "the attention score of a true parent", 0, 1000)
-    reset: str = flag("", "weights to draw afresh first, as in 'blocks.1.*,unembed'")
+    reset: str = list_flag("", "weights to draw afresh first, as in 'blocks.1.*,unembed'")
 
-    def __call__(self, path: Path) -> train.Run:
-        run, changes = train.read(path), assignments(self.target)
-        model, config = run.model, run.model.config
-        if unknown := set(changes) - {f.name for f in run.task.flags()}:
-            raise UserError(f"--target: {run.task} has no setting {min(unknown)}")
-        task = replace(run.task, **changes)
-        train.check_fit(config, task)
-        matrices = train.causal_matrices(graph_of(task))
-        if config.standard or len(matrices) > config.heads:
-            raise UserError(f"a graft needs a onehot model with {len(matrices)} heads or more")
-
-        # The first parent goes to the head that learned the old one, which depends on the seed.
-        scores = train.parent_attention(model, train.held_out(run.task, 256).x, graph_of(run.task))
-        heads = scores[:, 0].argsort(descending=True).tolist()
-        source, weights = train.fingerprint(model), model.state_dict()  # views, not copies
-        torch.manual_seed(run.recipe.seed + 1)
-        fresh = Transformer(config).state_dict()
-        for name in train.matching(self.reset, weights):
-            weights[name].copy_(fresh[name])
-        positions = slice(config.d_in, config.d_in + matrices.shape[1])
-        Q, K = weights["blocks.0.attn.Q"], weights["blocks.0.attn.K"]
-        for head, matrix in zip(heads, matrices, strict=False):  # so that Q K^T = strength * matrix
-            Q[head], K[head] = 0, math.sqrt(self.strength) * torch.eye(config.d_model)
-            Q[head, positions, positions] = math.sqrt(self.strength) * matrix
-        return train.Run(model, task, run.recipe, f"{source} {json.dumps(asdict(self))}")
+    def __call__(self, path: Path) -> Run:
+        run = train.read(path)
+        [changes] = flags.keywords(assignments(self.target), type(run.task))
+        grafted = graft(run, replace(run.task, **changes), self.strength, self.reset)
+        return replace(grafted, source=f"{grafted.source} {json.dumps(asdict(self))}")
 
 
-@script
+@flags.script
 def main(argv: list[str]) -> None:
-    parser = Parser(
-        "What carries over from an easy task to a hard one?", "COMMAND [MODEL...] [flags]"
-    )
+    text = "What carries over from an easy task to a hard one?"
+    parser = flags.Parser(text, "COMMAND [MODEL...] [flags]")
     command = parser.read_command(argv, [Compare, Report, Circuits, Drift, Graft])
     if isinstance(command, Graft):  # the one command that makes a model, and not a figure
         parser.add_argument("model", type=user_path, help="a checkpoint or a run folder")
         parser.add_argument("--save", type=user_path, required=True, help="the new checkpoint")
         args = parser.parse_args(argv)
-        grafted = command(args.model)
-        train.check_save(grafted, args.save)
-        train.save(grafted, args.save)
-        train.say(f"Saved {args.save}, for train.py --init or any analysis.")
+        folder.check_save(grafted := command(args.model), args.save)
+        folder.save(grafted, args.save)
+        machine.say(f"Saved {args.save}, for train.py --init or any analysis.")
         return
 
-    parser.add_argument("--out", type=plots.figure_path, default=argv[0], help="[COMMAND.png]")
+    kinds = ".png .pdf .svg .gif" if isinstance(command, Circuits) else ".png .pdf .svg"
+    figure = functools.partial(plots.figure_path, suffixes=kinds)
+    parser.add_argument("--out", type=figure, default=argv[0], help="[COMMAND.png]")
     if isinstance(command, Compare):
         text = "an easy task's settings, as in n=2,parents=free; repeat it for more"
         parser.add_argument("--source", action="append", default=[], help=text)
-        args, flags = parser.parse_known_args(argv)
-        rows = plots.grid(command.run(args.source, flags))
+        args, shared = parser.parse_known_args(argv)
+        plots.save(plots.grid(command.run(args.source, shared)), args.out)
+        return
+    parser.add_argument("paths", nargs="+", type=user_path, help="run folders or checkpoints")
+    args = parser.parse_args(argv)
+    if args.out.suffix.lower() != ".gif":
+        plots.save(command(args.paths), args.out)
+    elif len(args.paths) == 1:
+        plots.animate(list(command.frames(args.paths[0])), args.out)
     else:
-        parser.add_argument("paths", nargs="+", type=user_path, help="run folders or checkpoints")
-        args = parser.parse_args(argv)
-        rows = command(args.paths)
-    plots.save(rows, args.out)
+        raise UserError("an animation follows one run: name one folder")
 
 
+keep_released_names(globals(), "transfer")
 if __name__ == "__main__":
     main()

@@ -6,13 +6,12 @@ Each contender has a process of its own, so that its peak memory is its own, and
 so that a busy machine slows both. Needs Linux or macOS.
 """
 
-import argparse
 import multiprocessing
 import resource
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import cache
@@ -28,7 +27,10 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import train
 from model import Transformer, sinusoid
-from tasks import TASKS, Parser, flag, script
+from nanoicl.flags import TASKS, Parser, flag, script
+from nanoicl.machine import Machine, Network, set_up
+from nanoicl.muon import Together
+from tasks import Batch
 
 CASES = [  # task, preset, updates in a turn, baseline
     ("markov", "quick", 64, "literal"),
@@ -39,7 +41,7 @@ CASES = [  # task, preset, updates in a turn, baseline
 
 
 @dataclass
-class Benchmark(train.Machine):
+class Benchmark(Machine):
     """What to time, and where."""
 
     turns: int = flag(5, "timed turns for each contender", 1)
@@ -88,14 +90,13 @@ class Stock(nn.Module):
 @cache
 def contender(task: str, preset: str, kind: str, machine: tuple) -> tuple[train.Run, Callable]:
     """A run, and a function that samples a batch and makes one update."""
-    settings = train.Machine(*machine)
-    device = train.set_up(settings)
-    run = train.new_run(TASKS[task](), argparse.Namespace(preset=preset, init=None, steps=10**9))
+    settings = Machine(*machine)
+    device = set_up(settings)
+    run = train.start(TASKS[task](), preset, steps=10**9)
     run.model.to(device)
     batches = train.batches(run)
     if kind == "ours":
-        optimizers, network = train.make_optimizers(run), train.wrap(run.model, settings.compile)
-        return run, lambda: train.update(run, network, optimizers, next(batches))
+        return run, our_update(run, batches, settings.compile)
 
     baseline = {"literal": Literal, "stock": Stock}[kind](run.model).to(device)
     optimizer = torch.optim.AdamW(baseline.parameters(), run.recipe.lr)
@@ -109,6 +110,25 @@ def contender(task: str, preset: str, kind: str, machine: tuple) -> tuple[train.
         optimizer.step()
 
     return run, update
+
+
+def our_update(run: train.Run, batches: Iterator[Batch], compile: bool) -> Callable:
+    """One turn of the loop in train.train, without its evaluating and saving."""
+    network, optimizer = Network(run.model, compile), Together(train.make_optimizers(run))
+    few = train.held_out(run.task, 8)
+    network.shortcuts.verify(few.x, few.at)
+
+    def update() -> None:
+        batch = next(batches)
+        for part in network.slices(batch):
+            losses = run.task.loss(network(part.x, part.at), part.y) @ part.weights
+            (losses.sum() / len(batch.x)).backward()
+        if run.recipe.clip:
+            nn.utils.clip_grad_norm_(run.model.parameters(), run.recipe.clip)
+        optimizer.step(run.recipe.lr)
+        optimizer.zero_grad()
+
+    return update
 
 
 def clock(work: Callable, repeats: int, device: torch.device) -> float:
@@ -147,7 +167,7 @@ def main(argv: list[str]) -> None:
     parser = Parser("Time our updates beside plain implementations of the same models.")
     options = parser.build(argv, Benchmark)
     parser.parse_args(argv)
-    device, machine = train.set_up(options), (options.device, options.threads, options.compile)
+    device, machine = set_up(options), (options.device, options.threads, options.compile)
     n = 1024 if device.type == "cpu" else 8192
     square = torch.randn(n, n, device=device)
     rate = 2 * n**3 / min(clock(lambda: square @ square, 5, device) for _ in range(40))

@@ -1,0 +1,168 @@
+"""Read logs, and tell which runs are seeds of one another. No torch, for the sake of plots.py."""
+
+import json
+import math
+import os
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+Log = list[dict[str, Any]]  # a row for each evaluation
+NOT_METRICS = ("step", "sequences", "seconds", "chance_loss", "ideal_loss")
+
+
+def read_log(folder: Path) -> Log:
+    """The rows of a run's log, less a last one that is only half written."""
+    path, rows = Path(folder, "log.jsonl"), Log()
+    texts = path.read_text("utf-8-sig", "replace").rstrip().split("\n") if path.is_file() else []
+    for number, text in enumerate(texts, 1):
+        if not text.strip() or (number == len(texts) and not text.endswith("}")):
+            continue
+        try:
+            row = json.loads(text)
+            first = rows[0] if rows else row
+            for key in {"step", "loss", *first, *row}:  # a later row may have more, but no less
+                value = np.array(row[key])
+                if value.dtype.kind not in "if" or value.shape != np.shape(first.get(key, value)):
+                    raise ValueError
+        except (ValueError, TypeError, KeyError):
+            cure = "mend it, or repeat the training command to write it again"
+            raise OSError(f"row {number} of {path} is not a row of numbers: {cure}") from None
+        rows.append(row)
+    if not rows:
+        raise OSError(f"{folder} has no readable log.jsonl: name a run folder that train.py made")
+    return rows
+
+
+def metrics(log: Log) -> dict[str, np.ndarray]:
+    """A log's columns of single numbers. Of the heads, the best on each parent stands for all."""
+    keys = [key for key, value in log[-1].items() if key not in NOT_METRICS and np.ndim(value) == 0]
+    columns = {key: np.array([row.get(key, math.nan) for row in log]) for key in keys}
+    if all(row.get("train_loss", row.get("loss")) == row.get("loss") for row in log):
+        columns.pop("train_loss", None)  # a task that holds nothing out has only one loss
+    if "parent_attention" in log[0]:
+        best = np.array([row["parent_attention"] for row in log]).max(1).T
+        columns |= {f"top head on parent {k + 1}": share for k, share in enumerate(best)}
+    return {key.replace("_", " "): column for key, column in columns.items()}
+
+
+@dataclass
+class Line:
+    """Runs that differ only in their seed: one line of a figure, or one entry of a table."""
+
+    name: str
+    colour: str  # what the line's colour is made from, so that it is the same in every figure
+    finished: bool
+    paths: list[Path]
+
+
+def read_card(folder: Path) -> dict[str, Any]:
+    """What `group` needs to know of a run folder: its config.json, its step and its losses."""
+    log, path = read_log(folder), Path(folder, "config.json")
+    try:
+        card = dict(json.loads(path.read_text("utf-8-sig"))) if path.exists() else {}
+        settings_of(card)
+    except (ValueError, TypeError, AttributeError):
+        raise OSError(f"{path} is damaged: repeat the training command to write it again") from None
+    return card | dict(step=log[-1]["step"], result=[row["loss"] for row in log])
+
+
+def settings_of(card: dict[str, Any], name: str = "") -> dict[str, Any]:
+    """A run's settings in one dict, without the seed, and with those of its source as "from n"."""
+    task = dict(card.get("task", {}))
+    own = {"task": task.pop("name", None)} | task | card.get("model", {}) | card.get("recipe", {})
+    own |= {f"from {key}": value for key, value in card.get("origin", {}).items()}
+    if not card.get("task") or (card.get("source") and not card.get("origin")):
+        own["folder"] = name or card.get("source")  # the files do not say, so go by the name
+    return json.loads(json.dumps({key: value for key, value in own.items() if key != "seed"}))
+
+
+def colour_of(settings: dict[str, Any]) -> str:
+    return json.dumps(settings, sort_keys=True)
+
+
+def alike(a: Sequence[float], b: Sequence[float]) -> bool:
+    """Do two signatures of the code's behaviour agree? One that is missing agrees with any."""
+    return not (a and b) or (len(a) == len(b) and np.allclose(a, b, rtol=0, atol=1e-4))
+
+
+def group(paths: Sequence[Path], read: Callable[[Path], dict] = read_card) -> list[Line]:
+    """Put seeds together, count each run once, and name each line by what sets it apart."""
+    groups: list[list[dict[str, Any]]] = []
+    for path, name in zip(paths, line_names(paths), strict=True):
+        card = read(path)
+        recipe, code = card.get("recipe", {}), card.get("signature", {})
+        run = dict(path=path, name=name, settings=settings_of(card, name), result=card["result"])
+        run["seed"] = recipe.get("seed", path.resolve())
+        run["code"] = [*code.get("task", []), *code.get("model", [])]
+        run["stopped"] = card["step"] if card["step"] < recipe.get("steps", 0) else None
+        fitting = [
+            seeds
+            for seeds in groups
+            if all(seeds[0][key] == run[key] for key in ("settings", "stopped"))
+            and all(alike(other["code"], run["code"]) for other in seeds)
+        ]
+        twins = [other for seeds in fitting for other in seeds if other["seed"] == run["seed"]]
+        if any(twin["result"] == run["result"] for twin in twins):
+            continue
+        if free := [seeds for seeds in fitting if all(other not in twins for other in seeds)]:
+            max(free, key=lambda seeds: seeds[0]["name"] == name).append(run)
+        else:
+            groups.append([run])
+
+    lines: list[Line] = []
+    everything = [seeds[0]["settings"] for seeds in groups]
+    apart = [set_apart(settings, everything) for settings in everything]
+    for seeds, words in zip(groups, apart, strict=True):
+        first, name = seeds[0], ", ".join(dict.fromkeys(run["name"] for run in seeds))
+        if words and not name.startswith(words):  # a name made from the flags adds nothing
+            enough = apart.count(words) == 1 and "folder" not in first["settings"]
+            automatic = f"{name}-".startswith(f"{first['settings']['task']}-")
+            name = words if enough and automatic else f"{name} ({words})"
+        if first["stopped"] is not None and first["path"].is_dir():
+            name += f", unfinished at step {first['stopped']}"
+        if name in [line.name for line in lines]:
+            name += f" [{first['path']}]"
+        colour, finished = colour_of(first["settings"]), first["stopped"] is None
+        lines.append(Line(name, colour, finished, [run["path"] for run in seeds]))
+    return lines
+
+
+def labels(paths: Sequence[Path], read: Callable[[Path], dict]) -> dict[Path, dict[str, str]]:
+    """For each distinct model, the arguments of plots.titled that say whose a panel is."""
+    lines = {path: line for line in group(paths, read) for path in line.paths}
+    return {
+        path: dict(name=name, run=lines[path].name, colour=lines[path].colour)
+        for path, name in zip(paths, line_names(paths), strict=True)
+        if path in lines
+    }
+
+
+def set_apart(settings: dict[str, Any], everything: list[dict[str, Any]]) -> str:
+    """In words, the settings in which a run differs from others of its task: "n=3, lr=0.01"."""
+    kin = [other for other in everything if other["task"] == settings["task"]]
+    words = [settings["task"]] if len(kin) < len(everything) and settings["task"] else []
+    own, source = [], []
+    for key, value in settings.items():
+        plain = key.rpartition("from ")[2]
+        if plain in ("d_in", "d_out", "positions", "folder") or plain.startswith("test_"):
+            continue  # these follow from other settings
+        varies = any(other.get(key, value) != value for other in kin)
+        if key == plain and varies:
+            own.append(f"{key}={value}")
+        elif key != plain and (varies or settings.get(key[5:], value) != value):
+            source.append(f"{key[5:]}={value}")
+    if len(everything) > 1 and "from task" in settings:
+        own.append(f"from {' '.join(source)}" if source else "fine-tuned")
+    return ", ".join(words + own)
+
+
+def line_names(paths: Sequence[Path]) -> list[str]:
+    """The paths, less the folder that they share and any "seed3"."""
+    parent = os.path.commonpath([path.resolve().parent for path in paths])
+    names = [os.path.relpath(path.resolve(), parent).removesuffix(".pt") for path in paths]
+    return [re.sub(r"[-_/\\]?seed\d+", "", name) or "run" for name in names]
