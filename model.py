@@ -1,4 +1,4 @@
-"""The transformers of both papers, from one set of classes.
+"""The transformers of the README's two papers, Transfer and Curricula, from one set of classes.
 
     model = Transformer(Config("onehot", d_in=3, d_out=3, positions=44, layers=2, heads=2))
     logits = model([[0, 1, 2, 0]])
@@ -9,13 +9,13 @@
     scores       not scaled                            over sqrt(head width)
     norm         none                                  LayerNorm before each layer and the output
 
-Neither has biases or dropout. Vectors are rows, as in the papers: a layer computes x @ W.
-Edit anything: what this file computes is what is trained, what is evaluated and what hooks see.
+Neither has biases or dropout. Equation numbers are Transfer's, and vectors are rows: a layer
+computes x @ W. What this file computes is what is trained, what is evaluated and what hooks see.
 
 Shape letters, here and in every other file:
-    B sequences    T, S positions (attending, attended to)    A answers in a sequence
+    B sequences    T, S positions (attending, attended to)    A positions that are scored
     H heads        D width of the residual stream             E width of a head
-    K parents of a token (but the key matrix, inside Attention)
+    K earlier tokens, its parents, that a token depends on (in Attention, K is the key matrix)
 """
 
 import math
@@ -52,7 +52,7 @@ class Config:
     arch: str = flag("standard", "Transfer's model, or Curricula's", choices="onehot standard")
     d_in: int = not_a_flag(0)  # size of the vocabulary, or of an input vector
     d_out: int = not_a_flag(0)
-    positions: int = not_a_flag(0)  # the longest input. These three are the task's `shape`.
+    positions: int = not_a_flag(0)  # the longest input. train.py takes these three from the task.
     layers: int = flag(2, "blocks", 1, 128)
     heads: int = flag(2, "attention heads in a block", 1, 128)
     width: int = flag(0, "residual width of a standard model", 0, 4096)
@@ -93,7 +93,8 @@ class Transformer(nn.Module):
         model(x, at) is model(x)[:, at], the outputs at the A positions `at`. The last block then
         drops the other rows, which nobody reads, and so its hooks see only A rows.
         """
-        hook = hook if hook is no_hook else checks.forgiving(hook, len(self.blocks))
+        if hook is not no_hook:  # so that it may return nothing
+            hook = checks.forgiving(hook, len(self.blocks))
         h = self.embed(x)  # (B, T, D)
         for block in self.blocks:
             h = block(h, at if block is self.blocks[-1] else EVERYWHERE, hook)
@@ -101,13 +102,13 @@ class Transformer(nn.Module):
 
     @torch.no_grad()
     def adjust_init(self) -> None:
-        """Two ways to shorten a plateau. Neither is in the papers: see docs/departures.md."""
+        """Two ways to make the loss fall sooner, in neither paper: see docs/departures.md."""
         config = self.config
         for weight in (*self.blocks.parameters(), self.unembed):
             weight.mul_(config.init_scale)
         if config.standard and config.nearby:
-            # The fastest sinusoids agree only between neighbours. Keep the inputs off those
-            # coordinates, and let the first layer's queries and keys compare them.
+            # The first quarter of the sinusoids turn so fast that only neighbours have them alike.
+            # Keep the inputs off those, and let the first layer's queries and keys compare them.
             fast = config.width // 4
             self.embed.table[:, :fast] = 0
             for weight in (self.blocks[0].attn.Q, self.blocks[0].attn.K):
@@ -131,7 +132,7 @@ class Embedding(nn.Module):
         self.register_buffer("position", position, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = checks.model_input(x, self.table, len(self.position))
+        x = checks.model_input(x, self.table, len(self.position))  # a list becomes a tensor
         content = x @ self.table if x.is_floating_point() else F.embedding(x, self.table)
         return content + self.position[: x.shape[1]]
 
@@ -189,7 +190,7 @@ class Attention(nn.Module):
         v = einsum("bsd,hde->bhse", x, self.V)  # what each position gives, once found
         scores = einsum("bhte,bhse->bhts", q, k) * self.scale
         pattern = (scores + self.mask[:T, :T]).softmax(-1)  # the mask is -inf on the future
-        pattern = hook(self.layer, "pattern", pattern[:, :, at])  # from here, only the rows `at`
+        pattern = hook(self.layer, "pattern", pattern[:, :, at])  # from here on, t runs over `at`
         z = hook(self.layer, "z", einsum("bhts,bhse->bhte", pattern, v))
         return einsum("bhte,hed->btd", z, self.O)  # which also sums over the heads
 
@@ -208,20 +209,20 @@ class MLP(nn.Module):
 
 
 def matrix(*shape: int) -> nn.Parameter:
-    """Random weights with the variance of torch's own Linear layer, 1 / (3 inputs)."""
+    """Random weights with the variance of torch's own Linear layer, 1 / (3 * fan-in)."""
     return nn.Parameter(torch.randn(shape) / math.sqrt(3 * shape[-2]))
 
 
 def norm(config: Config) -> nn.Module:
-    """No learned gain: the matrix that follows can do its job, and the circuits stay exact."""
+    """No learned gain: the matrix that follows can do its job, so W_QK and W_OV tell it all."""
     layer_norm = nn.LayerNorm(config.width, elementwise_affine=False)
     return layer_norm if config.standard else nn.Identity()
 
 
 def sinusoid(positions: int, width: int, time_constant: float = 120.0) -> Tensor:
-    """(T, D): sine and cosine of the position, at rates from 1 down to 1 / time_constant."""
+    """(T, D): sine and cosine of the position, at rates from 1 down to Curricula's 1 / 120."""
     angle = torch.arange(positions)[:, None] * time_constant ** -(torch.arange(0, width, 2) / width)
     return torch.stack([angle.sin(), angle.cos()], dim=2).flatten(1)[:, :width]
 
 
-keep_released_names(globals(), "model")
+keep_released_names(globals(), "model")  # so that older programs go on working

@@ -66,6 +66,8 @@ def lines(ax: Axes, panel: Panel, styles: Styles) -> None:
         ax.set_xlim(left=0)
         ax.axvline(panel["now"], color=COLOURS[1], lw=2)
     ax.margins(y=0.1)
+    if not any(np.any(ys) for seeds in panel["series"].values() for _, ys in seeds):
+        ax.update_datalim([(ax.dataLim.x0, 1)])  # a count that is 0 everywhere
     if "limits" in panel:
         ax.set_ylim(panel["limits"])
 
@@ -153,7 +155,7 @@ def figure(rows: list[list[Panel]], onto: Figure | None = None) -> Figure:
         raise UserError(f"the limit is 200 panels in a figure, not {len(panels)}: ask for fewer")
     keys = sum(0.2 * max(len(panel.get("series", [])) for panel in row) for row in rows if row)
     sheet = onto or Figure((4.1 * width, 3.3 * len(rows) + keys / 2), layout="constrained")
-    cells, scales = sheet.add_gridspec(len(rows), width), dict[str, Axes]()
+    cells, scales = sheet.add_gridspec(len(rows), width, wspace=0.06), dict[str, Axes]()
     for i, row in enumerate(rows):
         start = 0
         for panel in row:
@@ -237,7 +239,7 @@ def figure_path(text: str, suffixes: str = ".png .pdf .svg") -> Path:
 
 def save(rows: list[list[Panel]], path: Path) -> None:
     """Draw a figure, and keep its numbers beside it."""
-    draw(rows, path := Path(path))
+    draw(_folded(rows), path := Path(path))
     text = json.dumps({"format": 1, "panels": rows}, default=lambda array: array.tolist())
     path.with_suffix(".json").write_text(text)
 
@@ -372,6 +374,11 @@ def grid(panels: list[Panel], columns: int = 3) -> list[list[Panel]]:
     return [panels[i : i + columns] for i in range(0, len(panels), columns)]
 
 
+def _folded(rows: list[list[Panel]]) -> list[list[Panel]]:
+    """More than four panels in a row are too small to read on a slide."""
+    return [part for row in rows for part in (grid(row) if len(row) > 4 else [row])]
+
+
 def titled(name: str, panels: list[Panel], run: str = "", colour: str = "") -> list[Panel]:
     """The panels, marked as those of one model. Its seeds share a `run` and a `colour`."""
     whose = dict(run=run or name, colour=colour or name)
@@ -431,7 +438,7 @@ def main(argv: list[str]) -> None:
     results = [path for path in args.paths if path.suffix == ".json"]
     folders = [path for path in args.paths if path not in results]
     rows = training(*folders) if folders else []
-    rows += [row for path in results for row in read_panels(path)]
+    rows += [row for path in results for row in _folded(read_panels(path))]
     if args.only or args.line or args.columns:
         panels = [panel for row in rows for panel in row]
         panels = pick(panels, ",".join(args.only)) if args.only else panels
@@ -440,6 +447,6 @@ def main(argv: list[str]) -> None:
     draw(rows, args.out or (beside if len(args.paths) == 1 else Path("curves.png")))
 
 
-keep_released_names(globals(), "plots")
+keep_released_names(globals(), "plots")  # so that older programs go on working
 if __name__ == "__main__":
     main()

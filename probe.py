@@ -11,6 +11,7 @@ interventions are the causal tests that its Sec. 5 leaves to future work.
 
 import itertools
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -177,7 +178,9 @@ def linear_probe(features: Array, labels: Array, cut: int, guess: bool = False) 
     else:
         probe = linear_model.LogisticRegression(C=1, max_iter=50)
     features = preprocessing.StandardScaler().fit(features[:cut]).transform(features)
-    read, truth = probe.fit(features[:cut], labels[:cut]).predict(features[cut:]), labels[cut:]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that it has stopped after 50 iterations
+        read, truth = probe.fit(features[:cut], labels[:cut]).predict(features[cut:]), labels[cut:]
     return 1 - (read - truth) ** 2 / (truth.var() or 1) if real else read == truth
 
 
@@ -194,13 +197,12 @@ def decode(model: Transformer, fit: Batch, test: Batch, names: list[str]) -> dic
         np.concatenate([residuals(each, fit), residuals(each, test)], 1)
         for each in (model, train.untrained(model.config))
     )
-    shots, results = range(len(test.at)), {}
+    results = {}
 
     def scores(stream: Array, layers: Any, labels: Array, guess: bool = False) -> Array:
-        def one(layer: int, shot: int) -> Array:
-            return linear_probe(stream[layer, :, shot], labels[:, shot], len(fit.x), guess)
-
-        return np.stack(machine.in_threads(one, np.broadcast_to(layers, len(shots)), shots), 1)
+        places = enumerate(np.broadcast_to(layers, len(test.at)))
+        jobs = ((stream[i, :, shot], labels[:, shot], len(fit.x), guess) for shot, i in places)
+        return np.stack(machine.on_all_cores(linear_probe, jobs), 1)
 
     for name, labels in wanted.items():
         found = {f"layer {i}": scores(stream, i, labels) for i in range(len(stream))}
@@ -459,8 +461,8 @@ class Ablate(Analysis):
     def __call__(self, model: Transformer, task: Task, batch: Batch) -> list[list[Panel]]:
         intact, row = train.evaluate(model, task, batch), []
         for key, grid in ablate(model, task, batch).items():
-            says = f"With one head silenced ({intact[key]:.2f} intact)"
             title, unit = f"{key} ({intact[key]:.2f} intact)", key.replace("_", " ")
+            says = f"{unit.capitalize()} with one head silenced\n({intact[key]:.2f} with none)"
             row.append(by_layer(title, "silenced head", grid, says, unit))
         return [row]
 
@@ -608,6 +610,6 @@ def main(argv: list[str]) -> None:
         plots.save(rows, args.out)
 
 
-keep_released_names(globals(), "probe")
+keep_released_names(globals(), "probe")  # so that older programs go on working
 if __name__ == "__main__":
     main()

@@ -475,6 +475,6 @@ def main(argv: list[str]) -> None:
         print(task.__doc__, task.describe(batch), sep="\n\n")
 
 
-keep_released_names(globals(), "tasks")
+keep_released_names(globals(), "tasks")  # so that older programs go on working
 if __name__ == "__main__":
     main()

@@ -1638,7 +1638,7 @@ def test_the_circuits_figure_of_a_model_wired_by_hand(drawn):
     task = Markov(parents="free")
     folder.save(train.Run(wired_induction(task), task, train.Recipe()), Path("a.pt"))
     transfer.main("circuits a.pt")
-    [[[true, idle, copier, votes, _]]] = drawn
+    [[[true, idle, copier], [votes, _]]] = drawn
     assert true["values"][4, :5].tolist() == [1, 0, 0, 0, 0]  # Eq. D.1
     np.testing.assert_allclose(copier["values"], 50 * true["values"])
     assert (np.nanmax(abs(idle["values"])), copier["title"][-4:]) == (0, "1.00")

@@ -33,16 +33,16 @@ from tasks import Batch, Task
 def train(run: Run, out: Path, compile: bool = False) -> None:
     """Train run.model on run.task until the recipe's steps are done, saving to the folder `out`."""
     task, recipe = run.task, run.recipe
-    network = machine.Network(run.model, compile)  # network(x, at) is model(x)[:, at], but sooner
-    optimizer = Together(make_optimizers(run))
+    network = machine.Network(run.model, compile)  # network(x, at) is model(x)[:, at], but faster
+    optimizer = Together(make_optimizers(run))  # AdamW, and Muon if the recipe asks for it
     exam = Exam(task, recipe.eval_size)  # fixed sequences, on which the log is measured
 
     with keeper.keeping(run, out, network, optimizer, exam) as evaluate_and_save:
         for batch in batches(run):  # new sequences for every update
             for part in network.slices(batch):  # the whole batch, unless it is too large at once
                 output = network(part.x, part.at)  # (B, A, d_out): a prediction for each answer
-                losses = task.loss(output, part.y) @ part.weights  # (B,): averaged over answers
-                loss = losses.sum() / len(batch.x)
+                losses = task.loss(output, part.y)  # (B, A): by default, the cross-entropy
+                loss = (losses @ part.weights).sum() / len(batch.x)  # the weights (A,) sum to 1
                 loss.backward()  # the parts' gradients add up to that of the batch's mean loss
             if recipe.clip:
                 nn.utils.clip_grad_norm_(run.model.parameters(), recipe.clip)
@@ -361,6 +361,6 @@ def main(argv: list[str]) -> None:
     machine.say(f'Next, draw the curves: {plots} "{args.out}"')
 
 
-keep_released_names(globals(), "train")
+keep_released_names(globals(), "train")  # so that older programs go on working
 if __name__ == "__main__":
     main()

@@ -449,6 +449,6 @@ def main(argv: list[str]) -> None:
         raise UserError("an animation follows one run: name one folder")
 
 
-keep_released_names(globals(), "transfer")
+keep_released_names(globals(), "transfer")  # so that older programs go on working
 if __name__ == "__main__":
     main()

@@ -7,9 +7,7 @@ import math
 import os
 import signal
 import threading
-import warnings
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -147,12 +145,14 @@ class Network:
         yield batch.take(slice(last, None))
 
 
-def in_threads(fit: Callable, *arguments: Any) -> list:
-    """map(fit, *arguments) on all cores, for many small scikit-learn fits."""
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # if SciPy has not loaded: threads compete
-    # The fits stop at a set number of iterations, and warn of it.
-    with warnings.catch_warnings(record=True), ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        return list(pool.map(fit, *arguments))
+def on_all_cores(fit: Callable, jobs: Iterable[tuple]) -> list:
+    """[fit(*job) for job in jobs], for many small fits: a core for each beats threads in each."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    from sklearn.utils.parallel import Parallel, delayed
+
+    return Parallel(min(torch.get_num_threads(), 4), max_nbytes=None)(
+        delayed(fit)(*job) for job in jobs
+    )
 
 
 def world() -> tuple[int, int]:

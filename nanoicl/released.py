@@ -6,7 +6,6 @@ imported. Those that the lessons have no use for are defined here, as they were 
 
 import argparse
 import sys
-import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -116,8 +115,7 @@ def default_folder(task: Task, args: argparse.Namespace) -> Path:
 
 def probe_score(features: Array, labels: Array, guess: bool = False) -> float:
     """Fit on 80% and score on the rest: accuracy for classes, R^2 for real numbers."""
-    with warnings.catch_warnings(record=True):
-        return float(probe.linear_probe(features, labels, len(labels) * 4 // 5, guess).mean())
+    return float(probe.linear_probe(features, labels, len(labels) * 4 // 5, guess).mean())
 
 
 class Arm:
