@@ -102,7 +102,7 @@ def heatmap(ax: Axes, panel: Panel, styles: Styles) -> None:
     image = ax.imshow(values, colours, aspect="auto", vmin=low, vmax=high, extent=extent)
     ax.figure.colorbar(image, ax=ax, label=_literal(panel.get("unit", "")), aspect=30)
     for (i, j), value in np.ndenumerate(values if values.size <= 64 and not extent else []):
-        ink = "black" if np.mean(image.to_rgba(np.array(value))[:3]) > 0.45 else "white"
+        ink = "black" if np.mean(image.to_rgba(np.array(value))[:3]) > 0.55 else "white"
         ax.text(j, i, "" if np.isnan(value) else f"{value:.2f}", ha="center", va="center", c=ink)
     for border in panel.get("borders", []):
         ax.axvline(border, color="white", lw=0.6)
@@ -330,9 +330,9 @@ def matches(match: Any) -> list[Panel]:
     panels = []
     for k, heads in enumerate(match):
         parent = f"parent {k + 1}" if len(match) > 1 else "parent"
-        query = f"the query's token, {k} back" if k else "the query's last token"
-        says = f"Match: in layer 1, the query scores each position by its copied {parent}"
-        axes = f"the token of a position's {parent}", query, "attention score, mean of the heads"
+        query = f"the token {k} before the last" if k else "the last token, which asks"
+        says = f"Match: in layer 1, the last token scores each position by its copied {parent}"
+        axes = f"the token of a position's {parent}", query, "mean score of the heads"
         panels.append(matrix(f"match {k + 1}", heads.mean(0), says, *axes))
     return panels
 
@@ -344,14 +344,14 @@ def induction(patterns: Any, circuit: dict[str, Any]) -> list[list[Panel]]:
         parent = f"parent {k + 1}" if len(copiers) > 1 else "parent"
         share = f"{circuit['on_parents'][k]:.0%} of its attention"
         says = f"1. Copy: in layer 0, head {copiers[k]} puts {share} on a position's {parent}"
+        says += ", the earlier token that it depends on"
         axes = "position attended to (the first 12)", "position attending", "mean attention"
         first = matrix(f"parent {k + 1}", patterns[copiers[k], :12, :12], says, *axes)
         rows.append([first, match | {"says": f"2. {match['says']}"}])
-    shares = (
-        f"{circuit['found'].mean():.0%} of layer 1's attention ({circuit['uniform']:.0%} by chance)"
-    )
+    found, uniform = circuit["found"].mean(), circuit["uniform"]
+    shares = f"{found:.0%} of layer 1's attention ({uniform:.0%} if uniform)"
     says = f"3. Vote: the matches get {shares}, and each votes on the next token"
-    axes = "the token predicted", "the token attended to", "logit, sum of the heads"
+    axes = "the token predicted", "the token attended to", "added to the logit"
     rows[0].append(matrix("votes", circuit["votes"].sum(0), says, *axes))
     return rows
 

@@ -30,7 +30,9 @@ def checked_sample(task: Any, rng: np.random.Generator, size: int, split: str) -
     if split not in (*task.splits, "train"):
         raise UserError(f"{task} has no split {split!r}: choose from {', '.join(task.splits)}")
     check_numbers(size * positions * max(d_in, d_out), "--eval-size, --batch-size or --size")
-    batch = task.sample(rng, size, split)
+    mixed = hasattr(task.sample, "in_random_order")
+    asked = size if mixed else max(size, 60)  # enough for a sampler that goes class by class
+    batch = task.sample(rng, asked, split)
 
     def require(holds: Any, field: str, found: Any, wanted: str) -> None:
         if not holds:
@@ -48,7 +50,7 @@ def checked_sample(task: Any, rng: np.random.Generator, size: int, split: str) -
     wanted = f"be (B, T) integer tokens or (B, T, {d_in}) floats"
     require(x.shape[2:] == (d_in,) if x.is_floating_point() else x.ndim == 2, "x", x, wanted)
     B, T, A = len(x), x.shape[1], len(at)
-    require(size < 2 * B, "x", x, f"have batch_size = {size} rows")
+    require(asked < 2 * B, "x", x, f"have batch_size = {asked} rows")
     require(positions >= T, "x", x, f"have at most the {positions} positions of `shape`")
     if not x.is_floating_point():
         within("x", x, d_in, f"since `shape` has {d_in} inputs")
@@ -81,9 +83,7 @@ def checked_sample(task: Any, rng: np.random.Generator, size: int, split: str) -
         once = value.shape in [(B,), (B, 1)]
         latents[key] = np.broadcast_to(value.reshape(B, 1), (B, A)) if once else value
     batch = replace(batch, x=x, y=y, at=at, weights=weights, latents=latents, soft_y=soft_y)
-    if hasattr(task.sample, "in_random_order"):
-        return batch
-    return batch.take(np.resize(rng.permutation(B), size))  # also makes up for size // classes
+    return batch if mixed else batch.take(np.resize(rng.permutation(B), size))
 
 
 def as_tensor(values: Any) -> Tensor:

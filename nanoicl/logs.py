@@ -146,7 +146,7 @@ def set_apart(settings: dict[str, Any], everything: list[dict[str, Any]]) -> str
     """In words, the settings in which a run differs from others of its task: "n=3, lr=0.01"."""
     kin = [other for other in everything if other["task"] == settings["task"]]
     words = [settings["task"]] if len(kin) < len(everything) and settings["task"] else []
-    own, source = [], []
+    own, source, akin = [], [], settings.get("from task") == settings["task"]
     for key, value in settings.items():
         plain = key.rpartition("from ")[2]
         if plain in ("d_in", "d_out", "positions", "folder") or plain.startswith("test_"):
@@ -154,7 +154,9 @@ def set_apart(settings: dict[str, Any], everything: list[dict[str, Any]]) -> str
         varies = any(other.get(key, value) != value for other in kin)
         if key == plain and varies:
             own.append(f"{key}={value}")
-        elif key != plain and (varies or settings.get(key[5:], value) != value):
+        elif key == "from task" and value != settings["task"]:
+            source.append(value)
+        elif key != plain and (varies or (akin and settings.get(key[5:], value) != value)):
             source.append(f"{key[5:]}={value}")
     if len(everything) > 1 and "from task" in settings:
         own.append(f"from {' '.join(source)}" if source else "fine-tuned")

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nanoicl.checks import noise
+
 
 class Shortcuts(nn.Module):
     """Computes model(x, at). It takes the shortcuts once `verify` has found them right."""
@@ -40,8 +42,8 @@ class Shortcuts(nn.Module):
         weights = {name: exact(w).requires_grad_() for name, w in self.named_parameters()}
         constants = {name: exact(constant) for name, constant in self.named_buffers()}
         output = torch.func.functional_call(self, (weights, constants), (exact(x), at))
-        wanted = list(weights.values())
-        gradients = torch.autograd.grad(output.sin().sum(), wanted, materialize_grads=True)
+        wanted, mix = list(weights.values()), noise(output.shape)
+        gradients = torch.autograd.grad(output, wanted, mix, materialize_grads=True)
         return [output.detach(), torch.cat([gradient.flatten() for gradient in gradients])]
 
 
