@@ -58,7 +58,11 @@ class Config:
     width: int = flag(0, "residual width of a standard model", 0, 4096)
     mlp: int = flag(0, "MLP width over residual width; 0 for none", 0, 64)
     init_scale: float = flag(1.0, "multiplies the random initial matrices", 1e-6, 100)
-    nearby: float = flag(0.0, "starts a standard model's first heads looking nearby", 0, 100)
+    # The next four shorten a standard model's plateaus. Neither paper has them.
+    nearby: float = flag(0.0, "starts the first layer's heads looking nearby", 0, 100)
+    smear: bool = flag(False, "also embeds the token before each position")
+    qk_norm: float = flag(0.0, "normalises queries and keys, and scales scores by this", 0, 100)
+    squared_relu: bool = flag(False, "squares the MLP's neurons")
 
     @property
     def standard(self) -> bool:
@@ -130,11 +134,16 @@ class Embedding(nn.Module):
             self.register_buffer("table", identity[: config.d_in], persistent=False)
             position = identity[config.d_in :]
         self.register_buffer("position", position, persistent=False)
+        smear = config.standard and config.smear  # then a y arrives together with its x
+        self.previous = nn.Parameter(torch.randn_like(self.table)) if smear else None
 
     def forward(self, x: Tensor) -> Tensor:
         x = checks.model_input(x, self.table, len(self.position))  # a list becomes a tensor
-        content = x @ self.table if x.is_floating_point() else F.embedding(x, self.table)
-        return content + self.position[: x.shape[1]]
+        look_up = torch.matmul if x.is_floating_point() else F.embedding
+        h = look_up(x, self.table) + self.position[: x.shape[1]]
+        if self.previous is not None:
+            h[:, 1:] += look_up(x[:, :-1], self.previous)
+        return h
 
 
 class Block(nn.Module):
@@ -168,14 +177,15 @@ class Attention(nn.Module):
         H, D, E = config.heads, config.d_model, config.d_head
         self.Q, self.K, self.V = matrix(H, D, E), matrix(H, D, E), matrix(H, D, E)
         self.O = matrix(H, E, D)
-        self.scale = 1 / math.sqrt(E) if config.standard else 1.0
+        self.scale = (config.qk_norm or 1) / math.sqrt(E) if config.standard else 1.0
+        self.norm = norm(config, E) if config.qk_norm else nn.Identity()
         self.layer, self.config = layer, config
         future = torch.full((config.positions, config.positions), -math.inf).triu(1)
         self.register_buffer("mask", future, persistent=False)
 
     @property
     def W_QK(self) -> Tensor:
-        """(H, D, D): position t scores position s by x[t] @ W_QK @ x[s]."""
+        """(H, D, D): position t scores position s by x[t] @ W_QK @ x[s], without --qk-norm."""
         return self.Q @ self.K.mT * self.scale
 
     @property
@@ -188,7 +198,7 @@ class Attention(nn.Module):
         q = einsum("btd,hde->bhte", x, self.Q)  # what each position is looking for
         k = einsum("bsd,hde->bhse", x, self.K)  # what each position can be found by
         v = einsum("bsd,hde->bhse", x, self.V)  # what each position gives, once found
-        scores = einsum("bhte,bhse->bhts", q, k) * self.scale
+        scores = einsum("bhte,bhse->bhts", self.norm(q), self.norm(k)) * self.scale
         pattern = (scores + self.mask[:T, :T]).softmax(-1)  # the mask is -inf on the future
         pattern = hook(self.layer, "pattern", pattern[:, :, at])  # from here on, t runs over `at`
         z = hook(self.layer, "z", einsum("bhts,bhse->bhte", pattern, v))
@@ -202,10 +212,11 @@ class MLP(nn.Module):
         super().__init__()
         D = config.d_model
         self.W1, self.W2 = matrix(D, config.mlp * D), matrix(config.mlp * D, D)
-        self.layer = layer
+        self.layer, self.squared = layer, config.squared_relu
 
     def forward(self, x: Tensor, hook: Hook) -> Tensor:
-        return hook(self.layer, "mlp", F.relu(x @ self.W1)) @ self.W2
+        neurons = F.relu(x @ self.W1)
+        return hook(self.layer, "mlp", neurons * neurons if self.squared else neurons) @ self.W2
 
 
 def matrix(*shape: int) -> nn.Parameter:
@@ -213,9 +224,9 @@ def matrix(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.randn(shape) / math.sqrt(3 * shape[-2]))
 
 
-def norm(config: Config) -> nn.Module:
+def norm(config: Config, width: int = 0) -> nn.Module:
     """No learned gain: the matrix that follows can do its job, so W_QK and W_OV tell it all."""
-    layer_norm = nn.LayerNorm(config.width, elementwise_affine=False)
+    layer_norm = nn.LayerNorm(width or config.width, elementwise_affine=False)
     return layer_norm if config.standard else nn.Identity()
 
 

@@ -382,10 +382,12 @@ class Modexp(Task):
         if name == "paper":  # 2e8 sequences
             model: dict[str, Any] = dict(layers=8, heads=8, width=128, mlp=4)
             return model | dict(steps=390_625, batch_size=512, lr=7.5e-4, schedule="constant")
-        # Tuned for 10-10-4. Other curricula need more: see experiments/curricula.sh.
-        model = dict(layers=4, heads=2, width=96, mlp=2, init_scale=1.7, nearby=2.0)
-        muon = dict(optimizer="muon", lr=2e-3, weight_decay=0.02, schedule="hold")
-        return model | muon | dict(steps=12_000, batch_size=48, eval_every=500)
+        model = dict(layers=3, heads=2, width=96, mlp=3, init_scale=1.7)
+        model |= dict(smear=True, qk_norm=2.0, squared_relu=True)
+        recipe = dict(optimizer="normuon", lr=3e-3, weight_decay=0.01, schedule="constant")
+        recipe |= dict(zero_init=True, weight_average=0.99, mixed_precision=True, eval_size=1000)
+        goal = "zero_shot=0.998" if self.m else "last_shot=0.999"
+        return model | recipe | dict(steps=20_000, train_goal=goal, stop_at_goal=True)
 
     def answer(self, block: Any, a: Any, b: Any, x: Any) -> Array:
         """a^x, b^x or b^(a^x) mod P, according to the block. The arguments broadcast."""

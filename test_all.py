@@ -48,6 +48,7 @@ from tasks import Batch, Markov, Modexp, Regression, Task, UserError, flag
 ROOT = Path(__file__).parent
 TINY = "--steps 6 --eval-every 2 --eval-size 16 --batch-size 8 --device cpu"
 SMALL_MODEXP = "--task modexp --p 11 --curriculum 3-3-2 --width 16 --layers 2"
+SMALL_MODEXP += " --mixed-precision false"
 EVERY_TASK = ["--task markov", "--task regression", SMALL_MODEXP]
 posix = pytest.mark.skipif(os.name != "posix", reason="needs signals and file locks")
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -369,6 +370,7 @@ CONFIGS = [
     Config("standard", 3, 5, 9, layers=3, heads=2, width=12, mlp=4, init_scale=2),
     Config("standard", 3, 5, 9, layers=2, heads=1, width=7, init_scale=2),
     Config("onehot", 3, 3, 9, layers=1, heads=2, init_scale=2),
+    Config("standard", 3, 5, 9, width=12, mlp=2, smear=True, qk_norm=2, squared_relu=True),
 ]
 
 
@@ -393,16 +395,23 @@ def literally(model, sequence):
     def norm(v):
         return (v - v.mean()) / (v.var(correction=0) + 1e-5).sqrt() if config.standard else v
 
+    def score(q, k):
+        return config.qk_norm * norm(q) @ norm(k) if config.qk_norm else q @ k
+
     scale = math.sqrt(config.heads / D) if config.standard else 1
     h = [embed(t, item) for t, item in enumerate(sequence)]
+    for t, item in enumerate(sequence[:-1] if config.smear else []):
+        before = model.embed.previous
+        h[t + 1] = h[t + 1] + (item @ before if item.is_floating_point() else before[item])
     for block in model.blocks:
         x, attn = [norm(v) for v in h], block.attn
         for t in range(len(h)):
             for Q, K, V, O in zip(attn.Q, attn.K, attn.V, attn.O, strict=True):
-                e = [torch.exp(scale * (x[t] @ Q) @ (x[s] @ K)) for s in range(t + 1)]
+                e = [torch.exp(scale * score(x[t] @ Q, x[s] @ K)) for s in range(t + 1)]
                 h[t] = h[t] + sum(e[s] / sum(e) * x[s] @ V @ O for s in range(t + 1))
             if config.mlp:
-                h[t] = h[t] + (norm(h[t]) @ block.mlp.W1).clamp(min=0) @ block.mlp.W2
+                neurons = (norm(h[t]) @ block.mlp.W1).clamp(min=0) ** (1 + config.squared_relu)
+                h[t] = h[t] + neurons @ block.mlp.W2
     return torch.stack([norm(v) @ model.unembed for v in h])
 
 
@@ -455,7 +464,9 @@ def test_nearby_starts_the_first_heads_local_everywhere():
     x = train.held_out(Modexp(), 32).x
     window = torch.ones(48, 48).tril().triu(-3)
     for nearby, low, high in [(0.0, 0, 0.25), (2.0, 0.25, 1)]:
-        first = train.mean_attention(fresh_run(Modexp(), nearby=nearby).model, x)[0]
+        first = train.mean_attention(
+            fresh_run(Modexp(), nearby=nearby, qk_norm=0, smear=False).model, x
+        )[0]
         assert all(low < share < high for share in (first * window).sum(-1)[:, 24:].flatten())
 
 
@@ -651,7 +662,8 @@ def by_the_book(model, run, optimizer, clip=math.inf):
 def test_the_loop_against_the_one_in_every_tutorial(task, size, clip, monkeypatch):
     """In one slice or three. A tiny --clip shrinks Adam's steps, since they meet its epsilon."""
     monkeypatch.setattr(machine, "slice_size", lambda model, x: size)
-    run = fit(task, steps=4, optimizer="adamw", schedule="cosine", weight_decay=3, clip=clip)
+    plain = dict(optimizer="adamw", schedule="cosine", weight_average=0, mixed_precision=False)
+    run = fit(task, steps=4, weight_decay=3, clip=clip, **plain)
     model = train.load(run.path / "snapshots/step-0000000.pt")[0]
     start = flat(model.state_dict())
     wanted = by_the_book(
@@ -679,8 +691,81 @@ def test_muon_against_its_definition():
 def test_muon_takes_the_blocks_matrices_and_adamw_the_rest():
     run = fresh_run(Modexp())
     ours, adamw = (set(o.param_groups[0]["params"]) for o in train.make_optimizers(run))
-    assert adamw == {run.model.embed.table, run.model.unembed}
+    assert adamw == {*run.model.embed.parameters(), run.model.unembed}
     assert ours == set(run.model.parameters()) - adamw
+
+
+def test_normuon_moves_every_neuron_equally_far():
+    torch.manual_seed(0)
+    gradient, steps = torch.randn(4, 16) * torch.arange(1, 17), []
+    for even in (False, True):
+        weight = torch.nn.Parameter(torch.zeros(4, 16))
+        weight.grad = gradient.clone()
+        muon.Together([muon.Muon([weight], 0, even)]).step(lr=0.1)
+        steps.append(weight.detach())
+    plain, even = steps
+    wanted = plain / plain.norm(dim=0) * plain.norm() / 4  # 16 equal columns
+    torch.testing.assert_close(even, wanted, rtol=0, atol=1e-4)
+    assert plain.norm(dim=0).max() > 3 * plain.norm(dim=0).min()
+    assert train.make_optimizers(fresh_run(Modexp()))[0].even
+    assert not train.make_optimizers(fresh_run(Modexp(), optimizer="muon"))[0].even
+
+
+def test_zero_init_makes_every_block_pass_the_stream_on():
+    x = train.held_out(Modexp(), 2).x
+    for zero in (True, False):
+        model = fresh_run(Modexp(), zero_init=zero).model
+        assert torch.equal(probe.activations(model, x)[2, "resid"], model.embed(x)) == zero
+
+
+def test_the_model_is_the_average_of_the_weights_that_train():
+    task, settings = Regression(examples=4), dict(steps=4, eval_every=1)
+    raw = [flat(each.model.state_dict()) for each in transfer.snapshots(fit(task, **settings))]
+    run = fit(task, weight_average=0.6, **settings)
+    wanted = 0.6 * (0.6 * (raw[1] + raw[2]) / 2 + 0.4 * raw[3]) + 0.4 * raw[4]
+    for found in (run.model.state_dict(), weights(run.path)):
+        torch.testing.assert_close(flat(found), wanted)
+    assert run.rows[-1]["loss"] == train.evaluate(run.model, task, train.held_out(task, 16))["loss"]
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_bfloat16_is_for_training_on_hardware_that_has_it(native, monkeypatch):
+    monkeypatch.setattr(machine, "has_bfloat16", lambda device: native)
+    task, settings = Modexp(11, "3-3-2"), dict(width=16, steps=3)
+    exact, mixed = (fit(task, mixed_precision=on, **settings) for on in (False, True))
+    assert exact.rows[0]["loss"] == mixed.rows[0]["loss"]
+    start, a, b = (
+        flat(run.model.state_dict()) for run in (fresh_run(task, width=16), exact, mixed)
+    )
+    assert b.dtype == torch.float32
+    assert torch.equal(a, b) != native
+    assert (a - b).norm() < 0.3 * (a - start).norm()
+
+
+def test_a_run_stops_at_its_goal_whatever_the_test_split_says(capsys):
+    def sample(self, rng, batch_size, split="train"):
+        batch = Relay.sample(self, rng, batch_size)
+        return replace(batch, y=batch.y * 0 + (split == "test"))
+
+    task = type("Mine", (Relay,), dict(sample=sample))()
+    goal = dict(steps=100, eval_every=1, train_goal="accuracy=0.99")
+    run = fit(task, stop_at_goal=True, out="a", save="a.pt", **goal)
+    assert [row["train_accuracy"] > 0.99 for row in run.rows][-2:] == [False, True]
+    assert (run.step < 100, run.rows[-1]["accuracy"] < 0.01) == (True, True)
+    assert fit(task, stop_at_goal=True, out="a", resume=False, **goal).step == run.step
+    assert train.read("a.pt").finished and logs.group([Path("a")])[0].finished
+    assert list(transfer.snapshots(run))[-1].step == run.step
+    assert fit(task, out="b", **goal | dict(steps=run.step + 2)).step == run.step + 2
+    assert "ended short" not in capsys.readouterr().out
+    assert [fresh_run(Modexp(), **s).recipe.stop_at_goal for s in ({}, {"steps": 9})] == [1, 0]
+
+
+def test_a_run_that_ends_short_prints_a_command_that_goes_on(capsys):
+    tiny(f"{SMALL_MODEXP} --save a.pt", "--out", "my run")
+    printed = re.search(r"short: zero_shot.*\n +python train.py (.*)", capsys.readouterr().out)
+    train.main(f"{printed[1]} --steps 2")
+    assert log("my run-more")[0]["loss"] == log("my run")[-1]["loss"]
+    assert train.read("my run-more").recipe.seed == 1
 
 
 def test_the_hold_schedule():
@@ -752,7 +837,7 @@ def test_freeze():
 def test_a_checkpoint_is_plain_small_and_starts_a_fine_tune(task):
     tiny(f"{task} --out a --save a.pt")
     data = torch.load("a.pt", weights_only=True)
-    assert set(data) == {"format", "model", "config", "step", "origin", "witness"}
+    assert set(data) == {"format", "model", "config", "step", "origin", "reached", "witness"}
     assert set(torch.load("a/ckpt.pt", weights_only=True)) == {*data, "resume"}
     for source in ("a.pt", "a"):
         tiny(f"{task} --init {source} --seed 5 --out from-{source}")
@@ -1028,6 +1113,10 @@ def test_kills_at_random_moments(flags):
         ("--batch-size 0", "--batch-size"),
         ("--eval-every 0", "--eval-every"),
         ("--seed 1e30", "--seed"),
+        ("--train-goal high", "accuracy=0.9"),
+        ("--train-goal zero_shot=1", "loss, accuracy, kl"),
+        ("--stop-at-goal", "--train-goal"),
+        ("--smear", "--arch standard"),
         ("--freeze typo", "blocks.0.attn.Q"),
         ("--freeze *", "nothing to train"),
         ("--device cuda:99", "--device cpu"),
@@ -1074,7 +1163,7 @@ def test_help_fits_a_screen_and_shows_the_defaults(name, capsys):
     with pytest.raises(SystemExit, match="0"):
         train.main(["--help", "--task", name])
     text = capsys.readouterr().out
-    assert text.count("\n") <= 55
+    assert text.count("\n") <= 64
     assert f"optimiser updates [{fresh_run(tasks.TASKS[name]()).recipe.steps}]" in text
 
 
@@ -1098,7 +1187,7 @@ def one_update(run, optimizers, batch):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(train, "batches", lambda run: [batch])
         patch.setattr(train, "make_optimizers", lambda run: optimizers)
-        patch.setattr(train, "Exam", lambda task, size: None)
+        patch.setattr(train, "Exam", lambda *_: None)
 
         def keeping(run, out, network, *_):
             network.shortcuts.trusted = not run.model.config.standard
@@ -1303,6 +1392,7 @@ def test_rows_that_come_class_by_class_are_mixed():
     for batch in itertools.islice(train.batches(fresh_run(task)), 3):
         assert (len(batch.x), len(batch.y.unique())) == (64, 4)
         assert torch.equal(batch.x[:, 0], batch.y[:, 0])
+    assert len(train.held_out(task, 1).x) == 1
     test = train.held_out(task, 200)
     assert set(test.latents["first"][160:, 0]) == {0, 1, 2, 3}
     assert (test.latents["first"] == test.y.numpy()).all()
@@ -2144,6 +2234,21 @@ def test_a_released_run_resumes_to_where_it_ended_then(name, released_files, cap
     assert [row["loss"] for row in log(out)] == pytest.approx(wanted, rel=1e-3)
     assert ["train_loss" in row for row in log(out)] == [False] * 3 + [True] * 2
     assert plots.figure(plots.training(out)).axes
+
+
+@as_shipped
+def test_the_released_modexp_recipe_wins_only_for_the_command_that_made_it(released_files, capsys):
+    words = RELEASE["unfinished"]["muon"]
+    out = train.plan(words.split())[1].out
+    for other in ("--lr 1e-3", "--smear", "--nearby 0", "--preset paper"):
+        assert "holds another run" in refusal(train.main, f"{words} {other} --resume --out {out}")
+    assert "earlier release" not in capsys.readouterr().out
+    for more in (f"--resume --lr 2e-3 --out {out}", "", "--out elsewhere --save muon.pt"):
+        train.main(f"{words} {more}")
+        assert "earlier release" in capsys.readouterr().out
+    assert train.read("elsewhere").recipe.optimizer == "muon"
+    train.main(f"{words} --overwrite --save muon.pt")
+    assert train.read("muon.pt").recipe.optimizer == "normuon"
 
 
 @as_shipped

@@ -13,8 +13,7 @@ import copy
 import json
 import math
 import os
-import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -24,7 +23,7 @@ import torch
 from torch import Tensor, nn
 
 from model import EVERYWHERE, Config, Hook, Positions, Transformer, no_hook
-from nanoicl import checks, flags, folder, keep_released_names, keeper, machine
+from nanoicl import checks, earlier, flags, folder, keep_released_names, keeper, machine
 from nanoicl.flags import Settings, UserError, flag, list_flag, user_path
 from nanoicl.muon import Muon, Together
 from tasks import Batch, Task
@@ -33,9 +32,9 @@ from tasks import Batch, Task
 def train(run: Run, out: Path, compile: bool = False) -> None:
     """Train run.model on run.task until the recipe's steps are done, saving to the folder `out`."""
     task, recipe = run.task, run.recipe
-    network = machine.Network(run.model, compile)  # network(x, at) is model(x)[:, at], but faster
-    optimizer = Together(make_optimizers(run))  # AdamW, and Muon if the recipe asks for it
-    exam = Exam(task, recipe.eval_size)  # fixed sequences, on which the log is measured
+    network = machine.Network(run.model, compile, recipe.mixed_precision)  # the model, but faster
+    optimizer = Together(make_optimizers(run), run)  # AdamW, and Muon if the recipe asks for it
+    exam = Exam(task, recipe.eval_size, recipe.goal)  # fixed sequences, on which the log is taken
 
     with keeper.keeping(run, out, network, optimizer, exam) as evaluate_and_save:
         for batch in batches(run):  # new sequences for every update
@@ -59,6 +58,8 @@ def batches(run: Run) -> Iterator[Batch]:
     ahead = checks.batches_at_once(run.task, size)  # one large sample is faster than many small
     first = run.step
     for step in range(first, run.recipe.steps):
+        if run.finished:
+            break
         if step == first or step % ahead == 0:
             rng = np.random.default_rng([run.recipe.seed, step // ahead, 1])  # never held_out's
             many = checks.checked_sample(run.task, rng, ahead * size, "train")
@@ -77,10 +78,10 @@ def make_optimizers(run: Run) -> list[torch.optim.Optimizer]:
         weights[name].requires_grad_(False)
     trained = [weight for weight in weights.values() if weight.requires_grad]
     matrices = {weight for weight in run.model.blocks.parameters() if weight.ndim > 1}
-    for_muon = matrices if recipe.optimizer == "muon" else set()
+    for_muon = matrices if "muon" in recipe.optimizer else set()
     for_adamw = [{"params": [w for w in trained if w not in for_muon]}]
     optimizers = [
-        Muon([w for w in trained if w in for_muon], recipe.weight_decay),  # idle if it has none
+        Muon([w for w in trained if w in for_muon], recipe.weight_decay, "nor" in recipe.optimizer),
         torch.optim.AdamW(for_adamw, weight_decay=recipe.weight_decay, fused=True),
     ]
     for optimizer, state in zip(optimizers, run.moments, strict=False):  # if the run is resumed
@@ -94,15 +95,16 @@ def make_optimizers(run: Run) -> list[torch.optim.Optimizer]:
 class Exam:
     """What a run's log is measured on. A training loss below the test loss means memorising."""
 
-    def __init__(self, task: Task, size: int):
+    def __init__(self, task: Task, size: int, goal: Collection[str] = ()):
         self.task, self.test, self.seen = task, held_out(task, size), held_out(task, size, "train")
-        self.baselines = baselines(task, self.test)
+        self.goal, self.baselines = goal, baselines(task, self.test)
 
     def row(self, model: Transformer) -> dict[str, Any]:
         row = evaluate(model, self.task, self.test)
         one_split = torch.equal(self.seen.x, self.test.x) and torch.equal(self.seen.y, self.test.y)
         seen = row if one_split else evaluate(model, self.task, self.seen)
-        return row | {"train_loss": seen["loss"]} | self.baselines
+        logged = [key for key in seen if key in ("loss", *self.goal)]
+        return row | {f"train_{key}": seen[key] for key in logged} | self.baselines
 
 
 def held_out(task: Task, size: int, split: str = "test") -> Batch:
@@ -177,7 +179,7 @@ class Recipe(Settings):
 
     steps: int = flag(2000, "optimiser updates")
     batch_size: int = flag(64, "sequences in an update", 1, 65_536)
-    optimizer: str = flag("adamw", "muon leaves the embeddings to AdamW", choices="adamw muon")
+    optimizer: str = flag("adamw", "the Muons train only the blocks", choices="adamw muon normuon")
     lr: float = flag(1e-3, "peak learning rate", 1e-12, 1e30)
     schedule: str = flag("cosine", "hold: warm up, hold, decay", choices="cosine hold constant")
     weight_decay: float = flag(0.0, "decoupled, as in AdamW")
@@ -187,6 +189,15 @@ class Recipe(Settings):
     seed: int = flag(0, "of the initial weights and the training data", 0, 2**32 - 1)
     eval_every: int = flag(250, "updates between evaluations", 1)
     eval_size: int = flag(2000, "sequences in the fixed evaluation set", 1, 1_000_000)
+    zero_init: bool = flag(False, "a new model's blocks start by adding nothing to the stream")
+    weight_average: float = flag(0.0, "the model is a running average with this decay", 0, 0.9999)
+    mixed_precision: bool = flag(False, "train in bfloat16, where the hardware has it")
+    train_goal: str = flag("", "a metric to reach on the training split, as in accuracy=0.9")
+    stop_at_goal: bool = flag(False, "stop on reaching it; off if you give --steps")
+
+    @property
+    def goal(self) -> dict[str, float]:
+        return checks.goal(self.train_goal)
 
     def rate(self, step: int) -> float:
         """The learning rate of an update, counting from 0."""
@@ -212,6 +223,7 @@ class Run:
     moments: list[dict] = field(default_factory=list, repr=False)  # the optimisers' state
     origin: dict[str, Any] = field(default_factory=dict, repr=False)  # the source's settings
     path: Path | None = None  # its folder or file, once it has one
+    reached: bool = False  # did its last evaluation meet the recipe's goal?
 
     def settings(self) -> dict[str, Any]:
         """All that decides the result, given the code."""
@@ -225,6 +237,11 @@ class Run:
         return [json.loads(line) for line in self.log.splitlines()]
 
     @property
+    def finished(self) -> bool:
+        """After all the steps, or at the goal. The test split has no say in when a run ends."""
+        return self.step == self.recipe.steps or (self.recipe.stop_at_goal and self.reached)
+
+    @property
     def evaluation_due(self) -> bool:
         return self.step % self.recipe.eval_every == 0 or self.step == self.recipe.steps
 
@@ -233,7 +250,7 @@ class Run:
         """At the end, after each tenth, and 24 more times early on, when the circuits form."""
         steps = self.recipe.steps
         early = (round(0.2 * steps * 0.8**i) for i in range(24))
-        return self.step == steps or self.step % math.ceil(steps / 10) == 0 or self.step in early
+        return self.finished or self.step % math.ceil(steps / 10) == 0 or self.step in early
 
 
 def fit(
@@ -260,14 +277,15 @@ def fit(
     save = user_path(save) if save else None
     with machine.using(machine.Machine(**where)) as device:
         run = start(task, preset, init, **sizes, **recipe)
+        if not overwrite:
+            run = earlier.as_begun(run, start, preset, init, sizes | recipe, out, save)
         run = keeper.open_run(run, out, save, init_path, resume, overwrite, Exam)
         run.model.to(device)
         keeper.announce(run, out)
         train(run, out, where.get("compile", False))
     run.model.cpu().requires_grad_().eval()
     run.path = out
-    if save:
-        keeper.save_final(run, save, overwrite)
+    keeper.finish(run, save, overwrite, preset, recipe)
     return run
 
 
@@ -276,14 +294,17 @@ def start(task: Task, preset: str = "quick", init: Any = None, **settings: Any) 
     checks.check_task(task, Config, Recipe, machine.Machine)
     sizes, recipe = flags.keywords(settings, Config, Recipe)
     usual_sizes, usual_recipe = flags.keywords(_defaults(task, preset), Config, Recipe)
-    how = Recipe(**usual_recipe | recipe)
+    how = Recipe(**usual_recipe | ({"stop_at_goal": False} if "steps" in recipe else {}) | recipe)
     if init is None:
         d_in, d_out, positions = checks.shape_of(task)
         init = Config(d_in=d_in, d_out=d_out, positions=positions, **usual_sizes | sizes)
-        if not init.standard and sizes.keys() & {"width", "nearby"}:
-            raise UserError("a onehot model has no --width or --nearby: add --arch standard")
+        if not init.standard and (odd := sizes.keys() & {"width", "nearby", "smear", "qk_norm"}):
+            raise UserError(f"a onehot model has no {flags.option(min(odd))}: add --arch standard")
     if isinstance(init, Config):
         run = Run(untrained(init, how.seed), task, how)
+        for name, weight in run.model.named_parameters():
+            if how.zero_init and name.endswith((".O", ".W2")):
+                nn.init.zeros_(weight)
     else:  # fine-tuning: the source's weights, with a new task and recipe and a fresh optimiser
         source = init if isinstance(init, Run) else read(init)
         model, task = copy.deepcopy(source.model), inherit(source.task, task)
@@ -357,8 +378,7 @@ def main(argv: list[str]) -> None:
     files = {name: getattr(args, name) for name in ("init", "out", "save", "resume", "overwrite")}
     settings = flags.chosen(vars(args), Config, Recipe, machine.Machine)
     fit(task, preset=args.preset, **files, **settings)
-    plots = "nanoicl-plots" if "nanoicl-" in Path(sys.argv[0]).name else "python plots.py"
-    machine.say(f'Next, draw the curves: {plots} "{args.out}"')
+    machine.say(f'Next, draw the curves: {flags.command("plots")} "{args.out}"')
 
 
 keep_released_names(globals(), "train")  # so that older programs go on working

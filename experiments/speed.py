@@ -114,7 +114,8 @@ def contender(task: str, preset: str, kind: str, machine: tuple) -> tuple[train.
 
 def our_update(run: train.Run, batches: Iterator[Batch], compile: bool) -> Callable:
     """One turn of the loop in train.train, without its evaluating and saving."""
-    network, optimizer = Network(run.model, compile), Together(train.make_optimizers(run))
+    network = Network(run.model, compile, run.recipe.mixed_precision)
+    optimizer = Together(train.make_optimizers(run), run)
     few = train.held_out(run.task, 8)
     network.shortcuts.verify(few.x, few.at)
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nanoicl.flags import UserError, chosen, flags_of, option, warn
+from nanoicl.flags import UserError, assignments, chosen, flags_of, option, warn
 
 MAX_PARAMETERS = 200_000_000
 MAX_NUMBERS = 500_000_000  # in a batch, the evaluation set, or the activations of an analysis
@@ -196,9 +196,26 @@ def check_run(run: Any, sizes: dict[str, Any]) -> None:
     d_in, d_out, positions = shape_of(run.task)
     sequences = max(recipe.batch_size, recipe.eval_size)
     check_numbers(sequences * positions * max(d_in, d_out), "--eval-size or --batch-size")
+    if recipe.goal:
+        few = checked_sample(run.task, np.random.default_rng(0), 8, "train")
+        output = noise((*few.y.shape[:2], d_out)).float()
+        metrics = {"loss": run.task.loss(output, few.target)} | run.task.metrics(output, few)
+        known = metrics | run.task.summary({name: each.float() for name, each in metrics.items()})
+        if unknown := recipe.goal.keys() - known:
+            raise UserError(f"--train-goal {min(unknown)} is none of {', '.join(known)}")
+    elif recipe.stop_at_goal:
+        raise UserError("--stop-at-goal needs a goal, as in --train-goal accuracy=0.9")
     names = dict(run.model.named_parameters())
     if set(matching(recipe.freeze, names)) == set(names):
         raise UserError("--freeze leaves nothing to train")
+
+
+def goal(text: str) -> dict[str, float]:
+    """A --train-goal, such as "accuracy=0.9"."""
+    try:
+        return {name: float(value) for name, value in assignments(text).items()}
+    except ValueError:
+        raise UserError(f"cannot read --train-goal {text}: write it as in accuracy=0.9") from None
 
 
 def difference(old: Any, new: Any, name: str = "") -> str:

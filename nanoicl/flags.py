@@ -185,6 +185,11 @@ def import_file(text: str) -> None:
         raise ImportError(f"{path} fails: see above") from error
 
 
+def command(script: str) -> str:
+    """How to start one of the scripts, in the way that the user has started this one."""
+    return f"nanoicl-{script}" if "nanoicl-" in Path(sys.argv[0]).name else f"python {script}.py"
+
+
 def printable(text: str) -> str:
     encoding = sys.stdout.encoding or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)

@@ -64,7 +64,7 @@ def save(run: Any, path: Path, resumable: bool = False, signature: dict | None =
         return {name: tensor.cpu() for name, tensor in tensors.items()}
 
     data = dict(format=FORMAT, model=on_cpu(run.model.state_dict()), config=run.settings())
-    data |= dict(step=run.step, origin=run.origin)
+    data |= dict(step=run.step, origin=run.origin, reached=run.reached)
     data["witness"] = behaviour.witness(run, signature or behaviour.signature(run))
     if resumable:
         moments = [{i: on_cpu(state) for i, state in states.items()} for states in run.moments]
@@ -77,6 +77,7 @@ def write_copies(run: Any, out: Path, signature: dict | None = None) -> None:
     """ckpt.pt is the run. The other files are copies of its parts, and can be made again."""
     signature = signature or behaviour.signature(run)
     config = {"format": FORMAT} | run.settings() | dict(origin=run.origin, signature=signature)
+    config["finished"] = run.finished
     write(out / "config.json", json.dumps(config).encode())
     write(out / "log.jsonl", run.log.encode())
     if run.snapshot_due:
@@ -143,6 +144,7 @@ def restore(run: Any, data: dict[str, Any]) -> None:
     if not is_finite(run.model):
         raise UserError("its weights are not finite")
     run.step, run.origin = int(data["step"]), run.origin or data.get("origin", {})
+    run.reached = data.get("reached", False)
     if resume := data.get("resume"):
         run.seconds, run.log, run.moments = resume["seconds"], resume["log"], resume["moments"]
 
@@ -163,12 +165,13 @@ def fingerprint(model: Any) -> str:
 
 def card(run: Any) -> dict[str, Any]:
     """What logs.group needs to know of a run."""
-    return run.settings() | dict(origin=run.origin, step=run.step, result=fingerprint(run.model))
+    ended = dict(finished=run.finished, result=fingerprint(run.model))
+    return run.settings() | dict(origin=run.origin, step=run.step) | ended
 
 
 def lineage(source: Any) -> dict[str, Any]:
     """The `origin` of a run that starts from this one: the same for all its seeds."""
-    stopped = {"step": source.step} if source.step < source.recipe.steps else {}
+    stopped = {} if source.finished else {"step": source.step}
     return logs.settings_of(card(source)) | stopped
 
 
@@ -211,7 +214,7 @@ def reopen(run: Any, out: Path, resume: bool) -> Any:
         raise UserError(f"cannot go on with {out} ({error}): {AGAIN}") from None
     if code := behaviour.what_changed(old, data):
         raise UserError(f"{code} now behaves otherwise than when {out} was trained: {AGAIN}")
-    if old.step < old.recipe.steps and not resume:
+    if not (old.finished or resume):
         raise UserError(f"{out} holds this run up to step {old.step}: add --resume to go on")
     return old
 
@@ -266,7 +269,7 @@ def check_save(run: Any, path: Path, replacing: Path | None = None) -> None:
             raise UserError(f"--save {path} is a run's own checkpoint: name a new file")
         if replacing and change and holds_a_run(replacing):
             with reading(replacing) as replaced:
-                change = difference(data["config"], replaced["config"]) and change
+                change = difference(*(stored_settings(d, run) for d in (data, replaced))) and change
         elif not (replacing or change):
             restore(old := replace(run, model=copy.deepcopy(run.model)), data)
             if code := behaviour.what_changed(old, data):

@@ -3,13 +3,14 @@
 import contextlib
 import json
 import math
+import shlex
 import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from nanoicl import behaviour, checks, folder, machine
+from nanoicl import behaviour, checks, flags, folder, machine
 from nanoicl.flags import UserError
 from nanoicl.machine import say
 
@@ -30,7 +31,7 @@ def open_run(
         run = folder.reopen(run, out, resume)
     last = run.rows[-1] if run.log else {}
     if last.get("step") == run.step and checks.repeatable(run.task):
-        row = exam(run.task, run.recipe.eval_size).row(run.model)
+        row = exam(run.task, run.recipe.eval_size, run.recipe.goal).row(run.model)
         row = {key: value for key, value in row.items() if key in last or key != "train_loss"}
         if not behaviour.same_row(last, row, run.recipe.eval_size):
             changed = f"the task or model.py now behaves otherwise than when {out} was trained"
@@ -66,8 +67,9 @@ def keeping(run: Any, out: Path, network: Any, optimizer: Any, exam: Any) -> Ite
         if row:
             verify_shortcuts()
             unsaved.append(log_line(run, row))
+            run.reached = bool(run.recipe.goal) and not shortfall(run, row)
         # A save costs as much as the log is long, so it waits until the log has grown by 1%.
-        if must_save or 100 * sum(map(len, unsaved)) >= len(run.log):
+        if must_save or run.finished or 100 * sum(map(len, unsaved)) >= len(run.log):
             run.log, run.moments = run.log + "".join(unsaved), optimizer.moments()
             unsaved.clear()
             folder.save(run, out / "ckpt.pt", True, signature)
@@ -82,11 +84,12 @@ def keeping(run: Any, out: Path, network: Any, optimizer: Any, exam: Any) -> Ite
         # Until the first update is done there is nothing to lose, and Ctrl-C acts at once.
         asked_to_stop = asked_to_stop or stack.enter_context(machine.stop_requests())
         run.seconds = round(time.monotonic() - began, 2)
-        stopping = asked_to_stop() and run.step < run.recipe.steps
+        stopping = asked_to_stop()
         must_save = stopping or run.snapshot_due or run.seconds > saved + SAVE_EVERY
         if must_save or run.evaluation_due:
-            record(must_save)
-        if stopping:
+            with optimizer.swapped():
+                record(must_save)
+        if stopping and not run.finished:
             raise UserError(f"stopped and saved at step {run.step}: add --resume to go on")
 
     with (
@@ -100,7 +103,17 @@ def keeping(run: Any, out: Path, network: Any, optimizer: Any, exam: Any) -> Ite
             folder.write_copies(run, out, signature)
         else:
             record(must_save=True)
-        yield after_update
+        with optimizer.swapped():  # between updates, run.model holds the weights that they move
+            yield after_update
+
+
+def shortfall(run: Any, row: dict[str, Any]) -> str:
+    """In words, where an evaluation misses the goal. A loss must be low, and all else high."""
+    for name, wanted in run.recipe.goal.items():
+        value = row[f"train_{name}"]
+        if value > wanted if "loss" in name or name == "kl" else value < wanted:
+            return f"{name} is {value:.3f} on the training split, and the goal is {wanted:g}"
+    return ""
 
 
 def check_finite(run: Any, out: Path, test: Any, row: dict[str, Any]) -> None:
@@ -137,14 +150,29 @@ def progress(run: Any, metrics: dict[str, Any], reference: dict[str, float]) -> 
 def announce(run: Any, out: Path) -> None:
     size = sum(weight.numel() for weight in run.model.parameters())
     say(f"{run.task} on {run.model.unembed.device}: {size:,} parameters, run folder {out}")
-    if run.log and run.step == run.recipe.steps:
+    if run.log and run.finished:
         say("This run has already finished. For a new one, change --seed or add --overwrite.")
     else:
         say(f"Starting at step {run.step}. A long plateau before the loss drops is normal.")
+        if run.recipe.stop_at_goal:
+            say(
+                f"It stops at {run.recipe.train_goal} on the training split, so the ETA is a bound."
+            )
 
 
-def save_final(run: Any, path: Path, overwrite: bool) -> None:
-    if not overwrite:
-        folder.check_save(run, path)  # again, as hours may have passed
-    folder.save(run, path)
-    say(f"Saved the model as {path}.")
+def finish(run: Any, save: Path | None, overwrite: bool, preset: str, typed: dict) -> None:
+    """Write the --save file, and say how to go on if the goal has not been reached."""
+    if save:
+        if not overwrite:
+            folder.check_save(run, save)  # again, as hours may have passed
+        folder.save(run, save)
+        say(f"Saved the model as {save}.")
+    if run.recipe.goal and not run.reached:
+        given = {"task": type(run.task).__name__.lower()} | flags.changed(run.task) | typed
+        given |= {"preset": preset} if preset != "quick" else {}
+        given |= dict(init=run.path, out=f"{run.path}-more")
+        given.pop("steps", None)
+        given["seed"] = (run.recipe.seed + 1) % 2**32  # for new batches
+        words = [str(word) for key, value in given.items() for word in (flags.option(key), value)]
+        say(f"The run has ended short: {shortfall(run, run.rows[-1])}. To take it further:")
+        say(f"  {flags.command('train')} {shlex.join(words)}")

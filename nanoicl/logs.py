@@ -99,7 +99,8 @@ def group(paths: Sequence[Path], read: Callable[[Path], dict] = read_card) -> li
         run = dict(path=path, name=name, settings=settings_of(card, name), result=card["result"])
         run["seed"] = recipe.get("seed", path.resolve())
         run["code"] = [*code.get("task", []), *code.get("model", [])]
-        run["stopped"] = card["step"] if card["step"] < recipe.get("steps", 0) else None
+        finished = card.get("finished") or card["step"] >= recipe.get("steps", 0)
+        run["stopped"] = None if finished else card["step"]
         fitting = [
             seeds
             for seeds in groups

@@ -112,16 +112,38 @@ def slice_size(model: Any, x: Tensor) -> int:
     return math.ceil(len(x) / slices)
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    """Only in hardware: where torch emulates it, as on a T4, it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+class InBfloat16(nn.Module):
+    """Computes with rounded copies of the weights. They and their gradients stay in float32."""
+
+    def __init__(self, inner: nn.Module):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x: Tensor, at: Tensor) -> Tensor:
+        named = [*self.inner.named_parameters(), *self.inner.named_buffers()]
+        rounded = {name: value.bfloat16() for name, value in named if value.is_floating_point()}
+        with torch.autocast(x.device.type, torch.bfloat16):  # for any float32 that a fork adds
+            return torch.func.functional_call(self.inner, rounded, (x, at)).float()
+
+
 class Network:
     """What the loop calls: model(x, at), perhaps by shortcuts, compiled or in several processes.
 
     It trains the model's own weights. Checkpoints hold the bare model, and never a wrapper.
     """
 
-    def __init__(self, model: Any, compile: bool = False):
+    def __init__(self, model: Any, compile: bool = False, mixed_precision: bool = False):
         self.model, self.compile = model, compile
         self.shortcuts = Shortcuts(model)
-        self.shared: Any = self.shortcuts
+        halved = mixed_precision and has_bfloat16(model.unembed.device)
+        self.shared: Any = InBfloat16(self.shortcuts) if halved else self.shortcuts
         if dist.is_initialized():  # under torchrun: average the gradients of all processes
             constants: Any = [name for name, _ in self.shared.named_buffers(remove_duplicate=False)]
             self.shared._ddp_params_and_buffers_to_ignore = constants

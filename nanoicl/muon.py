@@ -1,7 +1,9 @@
-"""The Muon optimiser, and a way to drive it and AdamW as one."""
+"""The Muon optimiser, an average of the weights, and a way to drive them and AdamW as one."""
 
+import contextlib
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,10 +14,12 @@ class Muon(torch.optim.Optimizer):
     """Momentum, with each matrix's update orthogonalised: rare directions move as far as common.
 
     Unlike torch.optim.Muon it takes a matrix per head, and works in float32, which CPUs prefer.
+    With `even` it is NorMuon (Li et al., 2025): each neuron's steps are scaled to one size, too.
     """
 
-    def __init__(self, weights: list[nn.Parameter], weight_decay: float):
+    def __init__(self, weights: list[nn.Parameter], weight_decay: float, even: bool = False):
         super().__init__([{"params": weights}], dict(momentum=0.92, weight_decay=weight_decay))
+        self.even = even
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -32,9 +36,21 @@ class Muon(torch.optim.Optimizer):
             averages = [self.state[weight]["average"] for weight in weights]
             torch._foreach_lerp_(averages, gradients, 1 - group["momentum"])
             nesterov = torch.stack(gradients).lerp_(torch.stack(averages), group["momentum"])
+            updates = orthogonalise(nesterov)
+            if self.even and len(shape) == 2:
+                updates = self.evened(weights, updates)
             gain = math.sqrt(max(1, shape[-1] / shape[-2]))
             torch._foreach_mul_(weights, 1 - lr * group["weight_decay"])
-            torch._foreach_sub_(weights, orthogonalise(nesterov).unbind(), alpha=lr * gain)
+            torch._foreach_sub_(weights, updates.unbind(), alpha=lr * gain)
+
+    def evened(self, weights: list[nn.Parameter], updates: Tensor) -> Tensor:
+        """Orthogonalising evens out a matrix's short side. This does the long one."""
+        squares = updates.square().mean(1 if updates.shape[2] > updates.shape[1] else 2, True)
+        for weight, square in zip(weights, squares, strict=True):
+            self.state[weight].setdefault("square", square.clone()).lerp_(square, 0.05)
+        even = updates / (torch.stack([self.state[w]["square"] for w in weights]).sqrt() + 1e-8)
+        before, after = (each.norm(dim=(1, 2), keepdim=True) for each in (updates, even))
+        return even * (before / (after + 1e-12))
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
@@ -50,20 +66,49 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 
 
 class Together:
-    """Several optimisers, each with weights of its own, that step at one learning rate."""
+    """Several optimisers, each with weights of its own, that step at one learning rate.
 
-    def __init__(self, optimizers: list[torch.optim.Optimizer]):
-        self.optimizers = optimizers
+    If the run's recipe has a `weight_average`, that average is the model that is evaluated and
+    saved. The model holds one of the two sets of weights at a time, and `other` holds the other.
+    """
+
+    def __init__(self, optimizers: list[torch.optim.Optimizer], run: Any = None):
+        self.optimizers, self.run = optimizers, run
+        self.weights = list(run.model.parameters()) if run and run.recipe.weight_average else []
+        self.other = [weight.detach().clone() for weight in self.weights]
+        for state in run.moments[len(optimizers) :] if self.weights else []:
+            torch._foreach_copy_(self.other, [each["weight"] for each in state.values()])
+
+    @contextlib.contextmanager
+    def swapped(self) -> Iterator[None]:
+        """From the average to the weights that the optimisers move, or back, for a while."""
+
+        def swap() -> None:
+            for weight, other in zip(self.weights, self.other, strict=True):
+                held = other.clone()
+                other.copy_(weight.detach())
+                weight.detach().copy_(held)
+
+        swap()
+        try:
+            yield
+        finally:
+            swap()
 
     def step(self, lr: float) -> None:
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = lr
             optimizer.step()
+        if self.weights:  # a plain mean at first, so that the initial weights are soon forgotten
+            share = max(1 - self.run.recipe.weight_average, 1 / (self.run.step + 1))
+            torch._foreach_lerp_(self.other, [weight.detach() for weight in self.weights], share)
 
     def zero_grad(self) -> None:
         for optimizer in self.optimizers:
             optimizer.zero_grad()
 
     def moments(self) -> list[dict]:
-        return [optimizer.state_dict()["state"] for optimizer in self.optimizers]
+        other = {i: {"weight": weight.clone()} for i, weight in enumerate(self.other)}
+        states = [optimizer.state_dict()["state"] for optimizer in self.optimizers]
+        return [*states, other] if other else states

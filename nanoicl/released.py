@@ -18,7 +18,7 @@ from torch import Tensor
 import model
 import probe
 import train
-from nanoicl import checks, flags, folder, keeper, logs, machine, muon
+from nanoicl import checks, earlier, flags, folder, keeper, logs, machine, muon
 from nanoicl.flags import Settings, UserError, assignments, flag, option
 from nanoicl.logs import Log
 from tasks import Array, Batch, Task
@@ -95,9 +95,9 @@ def plan(argv: list[str]) -> tuple[Task, argparse.Namespace]:
 
 def new_run(task: Task, args: argparse.Namespace) -> Run:
     """The run that the flags describe, at step 0."""
-    return train.start(
-        task, args.preset, args.init, **flags.chosen(vars(args), model.Config, Recipe)
-    )
+    given = flags.chosen(vars(args), model.Config, Recipe)
+    run = train.start(task, args.preset, args.init, **given)
+    return earlier.as_begun(run, train.start, args.preset, args.init, given, args.out, args.save)
 
 
 def fine_tune(source: Run, task: Task, recipe: Recipe, wanted: dict[str, Any]) -> Run:
