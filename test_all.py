@@ -2347,7 +2347,8 @@ def run_cheaply(monkeypatch):
         sys.modules[script.removesuffix(".py")].main(words)
 
     monkeypatch.setattr(tasks.Settings, "__post_init__", shrink)
-    monkeypatch.setattr(plots, "draw", lambda rows, path: path.touch())
+    for name in ("draw", "animate"):
+        monkeypatch.setattr(plots, name, lambda rows, path: path.touch())
     shutil.copytree(ROOT / "pretrained", "pretrained")
     return run
 
@@ -2363,14 +2364,17 @@ def python_blocks(page):
 
 @pytest.fixture
 def caesar():
-    """The coursework page's task, as if it had been pasted into tasks.py."""
-    exec(python_blocks("docs/coursework.md")[0], dict(vars(tasks)))
+    """The forking guide's task, as if it had been pasted into tasks.py."""
+    exec(python_blocks("docs/forking.md")[0], dict(vars(tasks)))
     return tasks.TASKS["caesar"]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["README.md", "docs/coursework.md", "docs/curricula.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/forking.md", "docs/exercises/README.md"])
 def test_a_pages_commands(page, caesar, run_cheaply):
+    exec(python_blocks("docs/forking.md")[2], dict(vars(probe)))
+    Path("docs/exercises").mkdir(parents=True)
+    shutil.copy(ROOT / "docs/exercises/solutions.py", "docs/exercises/work.py")
     for words in commands(page):
         run_cheaply(*words)
     named = {word for words in commands(page) for word in words if re.search(r"^runs/|\.pt$", word)}
@@ -2388,32 +2392,46 @@ def test_a_new_task_is_one_class(caesar):
     assert Path("run/curves.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_exercise_7_an_ideal_predictor(caesar):
-    def ideal(self, batch):
-        x, y = batch.x[:, 0::2], batch.y
-        answer = (x + y[:, :1] - x[:, :1]) % self.letters
-        probabilities = torch.eye(self.letters)[answer]
-        probabilities[:, 0] = 1 / self.letters  # nothing is known before the first example
-        return probabilities.log()
-
-    caesar.ideal = ideal
-    tiny("--task caesar --out run")
-    assert log("run")[0]["ideal_loss"] == pytest.approx(math.log(6) / 4, abs=1e-5)
+@as_shipped
+@pytest.mark.slow
+def test_the_python_of_the_guide_to_forking(run_cheaply, capsys):
+    _, script, analysis = python_blocks("docs/forking.md")
+    exec(script, names := {})
+    assert names["three"].origin["n"] == 2
+    assert names["silenced"]["zero_shot"] == pytest.approx(0.1, abs=0.05)
+    exec(analysis, names := dict(vars(probe)))
+    run = fresh_run(Markov(), init_scale=1e-6)  # it attends to all 42 positions equally
+    [[panel]] = names["Entropy"]()(run.model, run.task, train.held_out(run.task, 10))
+    assert panel["values"] == pytest.approx(np.full((2, 2), math.log(42)), abs=1e-4)
 
 
 @as_shipped
 @pytest.mark.slow
-def test_the_notebook_and_exercise_8_the_logit_lens(capsys):
-    shutil.copytree(ROOT / "pretrained", "pretrained")
-    exec(python_blocks("docs/coursework.md")[1], notebook := {})
-    b_score, ablated = map(float, capsys.readouterr().out.splitlines()[-2:])
-    assert b_score > 0.9
-    assert ablated == pytest.approx(0.1, abs=0.05)
+@pytest.mark.parametrize(("answers", "outcome"), [("work", "failed"), ("solutions", "passed")])
+def test_each_exercise_fails_on_its_stub_and_passes_on_its_solution(answers, outcome):
+    words = [sys.executable, "-m", "pytest", "-q", ROOT / "docs/exercises/check.py"]
+    printed = subprocess.run(words, env=os.environ | {"ANSWERS": answers}, capture_output=True)
+    assert re.search(rf"^14 {outcome} in", printed.stdout.decode(), re.M), printed.stdout.decode()
 
-    model, batch, stream = notebook["model"], notebook["batch"], torch.tensor(notebook["stream"])
-    guesses = (model.norm(stream[:, :, 20]) @ model.unembed).argmax(-1)
-    accuracy = (guesses == batch.y[:, 20]).float().mean(1)
-    assert accuracy.tolist() == pytest.approx([0.02, 0.02, 0.09, 1.0], abs=0.01)
+
+@as_shipped
+@pytest.mark.slow
+def test_the_tour_runs_in_a_real_kernel_and_finds_what_it_says(monkeypatch):
+    import nbclient
+    import nbformat
+
+    shutil.copytree(ROOT / "pretrained", "pretrained")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    stored, tour = (nbformat.read(ROOT / "docs/tour.ipynb", 4) for _ in range(2))
+    nbclient.NotebookClient(tour, timeout=600, kernel_name="python3").execute()
+    for notebook in (stored, tour):
+        outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+        text = "".join(output.get("text", "") for output in outputs)
+        assert sum("image/png" in output.get("data", {}) for output in outputs) == 5
+        intact, broken = map(float, re.findall(r"(?<=intact: loss )\S+|\S+(?= \(the copy)", text))
+        learned, random = map(float, re.findall(r"directions: (\S+)", text))
+        assert (intact < 0.7 < 0.8 < broken) and (random < 0.05 < 0.2 < learned < 0.7)
 
 
 @posix
@@ -2440,6 +2458,20 @@ def test_the_literal_baseline_is_the_same_model(config):
 
     model, x = model_and_input(config)
     torch.testing.assert_close(speed.Literal(model)(x), model(x))
+
+
+@posix
+def test_the_benchmark_reads_the_time_to_the_goal_from_the_log(monkeypatch, capsys):
+    from experiments import speed
+
+    scores = [(0, 0.1, 1), (250, 0.991, 1), (500, 0.98, 0.5)]
+    rows = [dict(step=n, seconds=n / 10, zero_shot=z, last_shot=last / 2) for n, z, last in scores]
+    monkeypatch.setattr(train, "fit", lambda *_, **__: types.SimpleNamespace(rows=rows))
+    speed.main("--curricula 10-10-4,0-0-24 --seeds 7")
+    assert capsys.readouterr().out.splitlines()[2:] == [
+        "| 10-10-4 | 7 | 250 | 25 | 500 | 0.980 |",
+        "| 0-0-24 | 7 | never | never | 500 | 0.250 |",
+    ]
 
 
 @posix

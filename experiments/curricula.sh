@@ -3,11 +3,17 @@
 # To keep every model's numbers, add:  | grep -E '^(==|  )' > experiments/curricula.txt
 set -e
 m=runs/modexp
-train() { python train.py --task modexp --resume "$@"; }
+# The study's models, like those in pretrained/, use this recipe and not the faster default.
+recipe=(--layers 4 --mlp 2 --nearby 2 --smear false --qk-norm 0 --squared-relu false
+    --optimizer muon --lr 2e-3 --weight-decay 0.02 --schedule hold --steps 12000 --batch-size 48
+    --zero-init false --weight-average 0 --mixed-precision false --train-goal=
+    --eval-every 500 --eval-size 2000)
+train() { python train.py --task modexp --resume "${recipe[@]}" "$@"; }
+decode() { python probe.py decode --protocol paper "$@"; }
 
 for s in 0 3 4; do
-    train --curriculum 10-10-4 --seed $s
-    train --curriculum 0-0-24 --seed $s
+    train --curriculum 10-10-4 --seed $s --out $m-10-10-4-seed$s
+    train --curriculum 0-0-24 --seed $s --out $m-0-0-24-seed$s
 done
 train --curriculum 11-11-2 --steps 20500 --out $m-11-11-2
 train --curriculum 8-8-8 --steps 8500 --batch-size 96 --weight-decay 0 --out $m-8-8-8
@@ -22,9 +28,9 @@ python probe.py shots "${curricula[@]}" "${vanilla[@]}" --where a=30,block=2 --o
 python plots.py $m-hard.json --line a=30,block=2 --out runs/hard.png
 
 echo "==== Claims 3 and 5: probes"
-python probe.py decode "${curricula[@]}" "${vanilla[@]}" --latents inner,b --out $m-decode.png
+decode "${curricula[@]}" "${vanilla[@]}" --latents inner,b --out $m-decode.png
 python plots.py $m-decode.json --line 'layer 2' --out runs/graded.png
-python probe.py decode $m-{10-10-4,0-0-24}-seed0 --latents inner,b --out runs/decode.png
+decode $m-{10-10-4,0-0-24}-seed0 --latents inner,b --out runs/decode.png
 
 echo "==== Claims 4 and 5: mismatched subtasks"
 mismatch=(--split mismatch --where block=2)
@@ -35,8 +41,8 @@ python plots.py $m-{mismatch,mix}.json --only 'share*' --line block=2 --out runs
 echo "==== Claim 6: the order of learning"
 short=$m-10-10-4-seed0 long=$m-4-4-16
 python plots.py $short $long $m-0-0-24-seed0 --only '*by shot' --out runs/order.png
-python probe.py decode $short{/snapshots/step-0002400.pt,} --latents y,inner,b --out $m-short.png
-python probe.py decode $long{/snapshots/step-0008???.pt,} --latents y,inner,b --out $m-long.png
+decode $short{/snapshots/step-0002400.pt,} --latents y,inner,b --out $m-short.png
+decode $long{/snapshots/step-0008???.pt,} --latents y,inner,b --out $m-long.png
 python plots.py $m-{short,long}.json --line 'layer 2' --out runs/stages.png
 
 adam=(--p 23 --optimizer adamw --nearby 0 --width 64 --eval-every 250 --eval-size 1000)

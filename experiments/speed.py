@@ -1,11 +1,13 @@
 """Time our updates beside plain implementations of the same models. See docs/speed.md.
 
     python experiments/speed.py
+    python experiments/speed.py --curricula 10-10-4 --seeds 1,2,3   # time whole runs, to 0.99
 
 Each contender has a process of its own, so that its peak memory is its own, and they take turns,
 so that a busy machine slows both. Needs Linux or macOS.
 """
 
+import itertools
 import multiprocessing
 import resource
 import statistics
@@ -16,6 +18,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,15 +30,16 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import train
 from model import Transformer, sinusoid
-from nanoicl.flags import TASKS, Parser, flag, script
+from nanoicl import earlier
+from nanoicl.flags import TASKS, Parser, flag, list_flag, script
 from nanoicl.machine import Machine, Network, set_up
 from nanoicl.muon import Together
-from tasks import Batch
+from tasks import Batch, Modexp
 
-CASES = [  # task, preset, updates in a turn, baseline
+CASES = [  # task, preset, updates in a turn, baselines
     ("markov", "quick", 64, "literal"),
     ("regression", "quick", 64, "literal"),
-    ("modexp", "quick", 16, ""),
+    ("modexp", "quick", 16, "float32 earlier"),
     ("modexp", "paper", 1, "stock"),
 ]
 
@@ -46,6 +50,9 @@ class Benchmark(Machine):
 
     turns: int = flag(5, "timed turns for each contender", 1)
     only: str = flag("", "run only the cases with this word, such as markov or paper")
+    curricula: str = list_flag("", "instead, train these and time them to 0.99, as in 10-10-4")
+    seeds: str = list_flag("1,2,3", "of those runs")
+    runs: str = flag("runs", "where their folders go")
 
 
 class Literal(nn.Module):
@@ -92,10 +99,11 @@ def contender(task: str, preset: str, kind: str, machine: tuple) -> tuple[train.
     """A run, and a function that samples a batch and makes one update."""
     settings = Machine(*machine)
     device = set_up(settings)
-    run = train.start(TASKS[task](), preset, steps=10**9)
+    changes = {"float32": {"mixed_precision": False}, "earlier": earlier.PRESET}.get(kind, {})
+    run = train.start(TASKS[task](), preset, **changes | {"steps": 10**9})
     run.model.to(device)
     batches = train.batches(run)
-    if kind == "ours":
+    if kind == "ours" or changes:
         return run, our_update(run, batches, settings.compile)
 
     baseline = {"literal": Literal, "stock": Stock}[kind](run.model).to(device)
@@ -163,11 +171,35 @@ def costs(case: tuple) -> tuple[float, float, float]:
     return peak, counter.get_total_flops(), sampling * run.recipe.batch_size / 4096
 
 
+def time_to_goal(options: Benchmark) -> None:
+    """Train with the default recipe, and read off when the held-out accuracy first passes 0.99."""
+    lines = [
+        "| curriculum | seed | updates to 0.99 | seconds | ends after | at |",
+        "|---" * 6 + "|",
+    ]
+    where: Any = {key: getattr(options, key) for key in ("device", "threads", "compile")}
+    for curriculum, seed in itertools.product(
+        options.curricula.split(","), options.seeds.split(",")
+    ):
+        task = Modexp(curriculum=curriculum)
+        out = Path(options.runs, f"modexp-{task.curriculum}-seed{seed}")
+        rows, key = (
+            train.fit(task, seed=seed, out=out, **where).rows,
+            "zero_shot" if task.m else "last_shot",
+        )
+        passed = (f"{row['step']:,} | {row['seconds']:.0f}" for row in rows if row[key] >= 0.99)
+        end = f"{rows[-1]['step']:,} | {rows[-1][key]:.3f}"
+        lines.append(f"| {task.curriculum} | {seed} | {next(passed, 'never | never')} | {end} |")
+    print(*lines, sep="\n")
+
+
 @script
 def main(argv: list[str]) -> None:
     parser = Parser("Time our updates beside plain implementations of the same models.")
     options = parser.build(argv, Benchmark)
     parser.parse_args(argv)
+    if options.curricula:
+        return time_to_goal(options)
     device, machine = set_up(options), (options.device, options.threads, options.compile)
     n = 1024 if device.type == "cpu" else 8192
     square = torch.randn(n, n, device=device)
@@ -178,10 +210,10 @@ def main(argv: list[str]) -> None:
     print("|---" * 8 + "|")
 
     spawn = multiprocessing.get_context("spawn")
-    for task, preset, updates, baseline in CASES:
+    for task, preset, updates, baselines in CASES:
         if options.only not in f"{task} {preset}":
             continue
-        cases = [(task, preset, kind, machine) for kind in ("ours", baseline) if kind]
+        cases = [(task, preset, kind, machine) for kind in ["ours", *baselines.split()]]
         pools = {case: ProcessPoolExecutor(1, spawn) for case in cases}
         turns = [
             [pool.submit(take_turn, case, updates).result() for case, pool in pools.items()]

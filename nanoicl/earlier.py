@@ -1,7 +1,7 @@
 """A command that was begun under an earlier release's defaults goes on under them."""
 
 from collections.abc import Callable
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +10,12 @@ from nanoicl.checks import difference
 from nanoicl.flags import UserError
 from nanoicl.machine import say
 
-# Modexp's quick preset in release 0f7871e. No other preset has changed.
-MODEL: dict[str, Any] = dict(layers=4, heads=2, width=96, mlp=2, init_scale=1.7, nearby=2.0)
-RECIPE: dict[str, Any] = dict(optimizer="muon", lr=2e-3, weight_decay=0.02, schedule="hold")
-RECIPE |= dict(steps=12_000, batch_size=48, eval_every=500)
+# Modexp's quick preset in release 0f7871e, in today's flags. No other preset has changed.
+PRESET: dict[str, Any] = dict(layers=4, heads=2, width=96, mlp=2, init_scale=1.7, nearby=2.0)
+PRESET |= dict(optimizer="muon", lr=2e-3, weight_decay=0.02, schedule="hold", steps=12_000)
+PRESET |= dict(batch_size=48, eval_every=500, eval_size=2000, train_goal="", stop_at_goal=False)
+PRESET |= dict(smear=False, qk_norm=0.0, squared_relu=False)
+PRESET |= dict(zero_init=False, weight_average=0.0, mixed_precision=False)
 
 
 def as_begun(
@@ -31,9 +33,7 @@ def as_begun(
 
     ours, theirs = modexp.preset(run.task, "quick"), run.task.preset("quick")
     config = run.model.config
-    defaults = {f.name: f.default for f in (*fields(config), *fields(run.recipe))}
-    old = {key: defaults[key] for key in ours} | MODEL | RECIPE
-    old = {key: value for key, value in old.items() if ours.get(key) == theirs.get(key)}
+    old = {key: value for key, value in PRESET.items() if ours.get(key) == theirs.get(key)}
     try:
         recipe = {key: value for key, value in (old | typed).items() if hasattr(run.recipe, key)}
         sizes = {key: value for key, value in (old | typed).items() if hasattr(config, key)}

@@ -1,0 +1,109 @@
+"""One solution to each exercise. Try work.py first."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from numpy.random import Generator
+from torch import Tensor, einsum
+
+import probe
+import train
+from model import Attention, Config, Hook, Positions, Transformer
+from tasks import Batch, Regression
+
+
+def count_followers(context: list[int], query: int) -> list[float]:
+    followers = [context[t] for t in range(1, len(context)) if context[t - 1] == query]
+    return [(followers.count(symbol) + 0.1) / (len(followers) + 0.3) for symbol in range(3)]
+
+
+def count_symbols(context: list[int], query: int) -> list[float]:
+    if query not in context:
+        return [1 / 3] * 3
+    return [(context.count(symbol) + 1) / (len(context) + 3) for symbol in range(3)]
+
+
+def share_on_parent(score: float, position: int) -> float:
+    return math.exp(score) / (math.exp(score) + position)
+
+
+def blindfold(layer: int, head: int) -> Hook:
+    def hook(here: int, site: str, value: Tensor) -> Tensor:
+        if (here, site) == (layer, "pattern"):
+            value, visible = value.clone(), torch.ones(value.shape[2:]).tril()
+            value[:, head] = visible / visible.sum(1, keepdim=True)
+        return value
+
+    return hook
+
+
+def logit_lens(model: Transformer, x: Tensor) -> Tensor:
+    streams = torch.stack(list(probe.activations(model, x, ["resid"]).values()))
+    return model.norm(streams) @ model.unembed
+
+
+def keep_the_copier(source: train.Run, steps: int) -> train.Run:
+    return train.fit(Regression(link="quad"), init=source, steps=steps, freeze="blocks.0.attn.*")
+
+
+def caesar_ideal(x: Tensor, letters: int) -> Tensor:
+    shift = x[:, 1:2] - x[:, 0:1]
+    probabilities = torch.eye(letters)[(x[:, 0::2] + shift) % letters]
+    probabilities[:, 0] = 1 / letters  # nothing is known before the first example
+    return probabilities
+
+
+def rotate(vectors: Tensor) -> Tensor:
+    T, half = vectors.shape[-2], vectors.shape[-1] // 2
+    angle = (torch.arange(T)[:, None] * 100 ** -(torch.arange(half) / half)).to(vectors)
+    a, b, odd_one = vectors[..., :half], vectors[..., half : 2 * half], vectors[..., 2 * half :]
+    cos, sin = angle.cos(), angle.sin()
+    return torch.cat([a * cos - b * sin, a * sin + b * cos, odd_one], -1)
+
+
+class LinearAttention(Attention):
+    def forward(self, x: Tensor, at: Positions, hook: Hook) -> Tensor:
+        q, k, v = (einsum("btd,hde->bhte", x, weight) for weight in (self.Q, self.K, self.V))
+        pattern = (q @ k.mT * self.scale).tril() / x.shape[1]
+        pattern = hook(self.layer, "pattern", pattern[:, :, at])
+        return einsum("bhte,hed->btd", hook(self.layer, "z", pattern @ v), self.O)
+
+
+def gradient_step(x: Tensor, y: Tensor, query: Tensor, rate: float) -> Tensor:
+    beta = rate * einsum("bnd,bn->bd", x, y) / x.shape[1]
+    return (beta * query).sum(-1)
+
+
+def least_squares(x: Tensor, y: Tensor, query: Tensor) -> Tensor:
+    return (torch.linalg.lstsq(x, y[..., None]).solution[..., 0] * query).sum(-1)
+
+
+@torch.no_grad()
+def induction_by_hand() -> Transformer:
+    model = Transformer(Config("onehot", d_in=3, d_out=3, positions=44, layers=2, heads=1))
+    for weight in model.parameters():
+        weight.zero_()
+    first, second = (block.attn for block in model.blocks)
+    token, position, parent = slice(0, 3), slice(3, 47), slice(3, 6)
+    for matrix in (first.K, first.V, second.K, second.V):
+        matrix[0] = torch.eye(47)
+    first.Q[0, position, position] = 20 * torch.ones(43).diag(-1)  # look one position back
+    # No three coordinates are free, so shout the parent over those of positions 0 to 2.
+    first.O[0, token, parent] = 100 * torch.eye(3)
+    second.Q[0, token, parent] = 0.1 * torch.eye(3)  # match the query with each copied parent
+    second.Q[0, token, 3 + 41] = -20  # and the query is no example
+    second.O[0, token, token] = 100 * torch.eye(3)  # vote, far louder than the query's own token
+    model.unembed[token] = 0.02 * torch.eye(3)
+    return model
+
+
+@dataclass
+class Together(Regression):
+    """Linear and quadratic sequences in training, and only quadratic ones in the test."""
+
+    def sample(self, rng: Generator, batch_size: int, split: str = "train") -> Batch:
+        batch = Regression("lin", self.d, self.examples).sample(rng, batch_size)
+        power = torch.tensor(rng.integers(1 if split == "train" else 2, 3, (batch_size, 1, 1)))
+        batch.x[:, 1::2] **= power
+        return replace(batch, y=batch.y**power)

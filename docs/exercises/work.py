@@ -1,0 +1,93 @@
+"""Your answers to the exercises of README.md. Replace each `raise` with your own code."""
+
+from dataclasses import dataclass
+
+import torch
+from numpy.random import Generator
+from torch import Tensor
+
+import train
+from model import Attention, Config, Hook, Positions, Transformer
+from tasks import Batch, Regression
+
+
+def count_followers(context: list[int], query: int) -> list[float]:
+    """1. The chance that each symbol, 0, 1 or 2, follows the query. Add 0.1 to each count."""
+    raise NotImplementedError
+
+
+def count_symbols(context: list[int], query: int) -> list[float]:
+    """2. Each symbol's share of the context (add 1 to each count), or 1/3 for an unseen query."""
+    raise NotImplementedError
+
+
+def share_on_parent(score: float, position: int) -> float:
+    """3. The attention that a position gives its parent, if all that it sees besides scores 0."""
+    raise NotImplementedError
+
+
+def blindfold(layer: int, head: int) -> Hook:
+    """4. A hook under which one head attends equally to its own position and all earlier ones."""
+
+    def hook(here: int, site: str, value: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    return hook
+
+
+def logit_lens(model: Transformer, x: Tensor) -> Tensor:
+    """5. (layers, B, T, d_out): the logits that the model would give if it ended at each layer."""
+    raise NotImplementedError
+
+
+def keep_the_copier(source: train.Run, steps: int) -> train.Run:
+    """6. Fine-tune the source on quadratic regression, with its first attention layer frozen."""
+    raise NotImplementedError
+
+
+def caesar_ideal(x: Tensor, letters: int) -> Tensor:
+    """7. (B, shots, letters): the best probabilities for each y, given x y x y ... (B, 2 shots)."""
+    raise NotImplementedError
+
+
+def rotate(vectors: Tensor) -> Tensor:
+    """8. Turn each of the vectors (B, H, T, E) by angles that grow in step with its position."""
+    raise NotImplementedError
+
+
+class LinearAttention(Attention):
+    """9. Attention whose pattern is the scores over T, and 0 on the future."""
+
+    def forward(self, x: Tensor, at: Positions, hook: Hook) -> Tensor:
+        raise NotImplementedError
+
+
+def gradient_step(x: Tensor, y: Tensor, query: Tensor, rate: float) -> Tensor:
+    """10. (B,): beta . query, after one step from beta = 0 on the mean of (beta . x - y)^2 / 2.
+
+    The examples are x (B, N, d) and y (B, N), and the query is (B, d).
+    """
+    raise NotImplementedError
+
+
+def least_squares(x: Tensor, y: Tensor, query: Tensor) -> Tensor:
+    """10. (B,): beta . query, for the beta that fits the examples best."""
+    raise NotImplementedError
+
+
+@torch.no_grad()
+def induction_by_hand() -> Transformer:
+    """11. A model that solves 2-grams with no training. Set Q, K, V, O and the unembedding."""
+    model = Transformer(Config("onehot", d_in=3, d_out=3, positions=44, layers=2, heads=1))
+    for weight in model.parameters():
+        weight.zero_()
+    # Coordinates 0 to 2 of the stream hold the token, and coordinate 3 + t is 1 at position t.
+    return model
+
+
+@dataclass
+class Together(Regression):
+    """12. Linear or quadratic sequences at random in training, and quadratic ones in the test."""
+
+    def sample(self, rng: Generator, batch_size: int, split: str = "train") -> Batch:
+        raise NotImplementedError
