@@ -142,8 +142,8 @@ class Network:
     def __init__(self, model: Any, compile: bool = False, mixed_precision: bool = False):
         self.model, self.compile = model, compile
         self.shortcuts = Shortcuts(model)
-        halved = mixed_precision and has_bfloat16(model.unembed.device)
-        self.shared: Any = InBfloat16(self.shortcuts) if halved else self.shortcuts
+        self.halved = mixed_precision and has_bfloat16(model.unembed.device)
+        self.shared: Any = InBfloat16(self.shortcuts) if self.halved else self.shortcuts
         if dist.is_initialized():  # under torchrun: average the gradients of all processes
             constants: Any = [name for name, _ in self.shared.named_buffers(remove_duplicate=False)]
             self.shared._ddp_params_and_buffers_to_ignore = constants
@@ -155,7 +155,7 @@ class Network:
 
     def slices(self, batch: Any) -> Iterator[Any]:
         """The batch, in as many parts as it takes to fit."""
-        size = slice_size(self.model, batch.x)
+        size = slice_size(self.model, batch.x) * (2 if self.halved else 1)  # as many bytes
         *earlier, last = range(0, len(batch.x), size)
         if self.compile and self.call is self.shared:
             # CUDA graphs reuse their memory, and would overwrite a gradient that is being added to.
