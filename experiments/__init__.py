@@ -1,0 +1,1 @@
+"""The studies of the two papers, their results, and the benchmark."""

@@ -1,0 +1,170 @@
+"""The study of Curricula: train each model, measure it, and keep the numbers in results/.
+
+    python experiments/curricula.py                 # every run that has no results yet
+    python experiments/curricula.py '4-4-16-*'      # some of them, so that several cores can share
+
+claims.py turns the results into verdicts and figures. To repeat a run, delete its results.
+"""
+
+import fnmatch
+import json
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+import probe
+import train
+import transfer
+from model import Transformer
+from nanoicl.flags import Parser, UserError, script, user_path
+from tasks import Array, Batch, Modexp
+
+RESULTS = Path(__file__).parent / "results"
+CURRICULA, VANILLA = ["11-11-2", "10-10-4", "8-8-8", "6-6-12", "4-4-16"], "0-0-24"
+SEEDS = [1, 2, 3]  # none of these was used to tune the recipe
+SIZE, FIT = 2000, 8000  # sequences that score a measure, and that fit a probe
+
+# Each run's task, and its changes to the default recipe.
+RUNS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
+    f"{name}-seed{seed}": (dict(curriculum=name), dict(seed=seed))
+    for seed in SEEDS
+    for name in [*CURRICULA, VANILLA]
+}
+RUNS["long-10-10-4"] = dict(curriculum="10-10-4"), dict(seed=1, steps=10_000)  # as long as vanilla
+for name in ("10-10-4", VANILLA):  # Appendix B, with one seed
+    RUNS |= {f"p{p}-{name}": (dict(curriculum=name, p=p), dict(seed=1)) for p in (37, 41, 83)}
+    RUNS[f"pairs16-{name}"] = dict(curriculum=name, hard_pairs=16), dict(seed=1)
+
+
+def at_shots(batch: Batch, shots: list[int]) -> Batch:
+    latents = {name: values[:, shots] for name, values in batch.latents.items()}
+    return replace(batch, y=batch.y[:, shots], at=batch.at[shots], latents=latents)
+
+
+def accuracy(output: torch.Tensor, batch: Batch, against: str = "y") -> Array:
+    return probe.hits(output, batch.latents[against]).mean(0)
+
+
+def answers(model: Transformer, task: Modexp, split: str) -> dict[str, Array]:
+    """By shot: the accuracy, the ideal one, and how often the answer follows the subtasks."""
+    batch = train.held_out(task, SIZE, split)
+    output = train.predict(model, batch.x, batch.at)
+    found = dict(model=accuracy(output, batch), ideal=accuracy(task.ideal(batch), batch))
+    return found | dict(follows=accuracy(output, batch, "composed"))
+
+
+def hard_cases(model: Transformer, task: Modexp) -> dict[str, Array]:
+    """Errors and hard answers, (pairs, A) each. The pairs are what an interval has to cover."""
+    many = train.held_out(task, 20 * SIZE)
+    if task.p in (37, 41):
+        batch, where = many.take(slice(4 * SIZE)), "x=0-1"
+    else:
+        where = f"a={(task.p + 1) // 2}"
+        batch = many.take(probe.meets(many, where)[:, 0])
+    hard, pair = probe.meets(batch, where), (batch.latents["a"] * task.p + batch.latents["b"])[:, 0]
+    wrong = ~probe.hits(train.predict(model, batch.x, batch.at), batch.latents["y"])
+    ideal = ~probe.hits(task.ideal(batch), batch.latents["y"])
+    counted = dict(answers=hard, errors=hard & wrong, ideal_errors=hard & ideal)
+    return {
+        name: np.stack([each[pair == one].sum(0) for one in np.unique(pair)])
+        for name, each in counted.items()
+    }
+
+
+def probes(model: Transformer, task: Modexp, fit: Batch, test: Batch, whole: bool) -> dict:
+    """Probes with their nulls, at every shot or at some of the last block's."""
+    first = 2 * task.m
+    shots = list(range(24)) if whole else sorted({*range(first, 24, 4), 22, 23})
+    found = probe.decode(model, at_shots(fit, shots), at_shots(test, shots), ["inner", "b"])
+    means = {name: {k: v.mean(0) for k, v in each.items()} for name, each in found.items()}
+    # A stream that held x and a, and had not combined them, would already score this much.
+    x, a, inner = (
+        np.concatenate([fit.latents[name], test.latents[name]])[:, first]
+        for name in ("x", "a", "inner")
+    )
+    apart = np.hstack([np.eye(task.p)[x], np.eye(task.p)[a]])
+    return means | dict(shots=shots, x_and_a=probe.linear_probe(apart, inner, len(fit.x)).mean())
+
+
+def probes_along(run: train.Run, fit: Batch, test: Batch, shots: list[int]) -> list[dict]:
+    """Figs. 7b, 20 and 21: the best layer's probe in each snapshot. Step 0 is the null."""
+    both, rows = [at_shots(fit.take(slice(SIZE)), shots), at_shots(test, shots)], []
+    for each in transfer.snapshots(run):
+        if 0 < each.step < min(800, run.step):
+            continue
+        stream = np.concatenate([probe.residuals(each.model, part) for part in both], 1)
+        rows.append(row := dict[str, Any](step=each.step))
+        for name in ("y", "inner", "b"):
+            labels = np.concatenate([part.latents[name] for part in both])
+            row[name] = [
+                max(probe.linear_probe(h[:, i], labels[:, i], SIZE).mean() for h in stream)
+                for i in range(len(shots))
+            ]
+    return rows
+
+
+def measure(run: train.Run, task: Modexp, in_depth: bool) -> dict[str, Any]:
+    model, name, first_seed = run.model, task.curriculum, run.recipe.seed == SEEDS[0]
+    found: dict[str, Any] = dict(test=answers(model, task, "test"), hard=hard_cases(model, task))
+    if not in_depth:
+        return found
+    test = train.held_out(task, SIZE)
+    fit, shot = probe.fitting_set(task, FIT, test), 2 * task.m or 20
+    found["probes"] = probes(model, task, fit, test, first_seed and name in ("10-10-4", VANILLA))
+    swapped = probe.interchange(model, task, fit, test, "inner", shot=shot)
+    found["interchange"] = {kind: follows.mean() for kind, follows in swapped.items()}
+    patterns = train.mean_attention(model, test.x)
+    found["attention"] = {  # by every curriculum's blocks, so that vanilla is the null of each
+        other: probe.attention_by_block(patterns, train.held_out(Modexp(curriculum=other), 1))
+        for other in CURRICULA
+    }
+    if first_seed:
+        found["patterns"] = patterns
+    if task.m:
+        found["mismatch"], found["patch"] = answers(model, task, "mismatch"), {}
+        for value in "ab":
+            ours, donor = (
+                train.held_out(task, SIZE // 4, s) for s in ("test", f"mismatch-{value}")
+            )
+            follows = probe.patch(model, ours, donor.x, donor.latents["composed"])
+            found["patch"][value] = follows[..., shot]
+    if name in ("10-10-4", "4-4-16"):
+        found["along"] = probes_along(run, fit, test, [shot, 23])
+    return found
+
+
+def rounded(value: Any) -> Any:
+    array = np.asarray(value)
+    return (array.astype(float).round(4) if array.dtype.kind == "f" else array).tolist()
+
+
+@script
+def main(argv: list[str]) -> None:
+    parser = Parser("Train and measure the models of docs/curricula.md.", "[RUN...] [flags]")
+    parser.add_argument("only", nargs="*", default=["*"], help="runs, as in '4-4-16-*' [all]")
+    parser.add_argument("--runs", type=user_path, default="runs", help="for the run folders")
+    args = parser.parse_args(argv)
+    if odd := [pattern for pattern in args.only if not fnmatch.filter(RUNS, pattern)]:
+        raise UserError(f"{odd[0]} fits none of the runs: {', '.join(RUNS)}")
+    RESULTS.mkdir(exist_ok=True)
+    for name in [name for pattern in args.only for name in fnmatch.filter(RUNS, pattern)]:
+        if (path := RESULTS / f"{name}.json").exists():
+            continue
+        fields, settings = RUNS[name]
+        task, shipped = Modexp(**fields), name.endswith(f"-seed{SEEDS[0]}")
+        save = path.with_suffix(".pt") if shipped else None
+        run = train.fit(task, out=args.runs / f"modexp-{name}", save=save, **settings)
+        found = measure(run, task, in_depth=len(fields) == 1)
+        kept = dict(settings=run.settings(), torch=torch.__version__, log=run.rows)
+        path.write_text(json.dumps(kept | found, default=rounded, separators=(",", ":")) + "\n")
+        print(f"Wrote {path}")
+
+
+if __name__ == "__main__":
+    main()

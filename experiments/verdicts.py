@@ -1,0 +1,104 @@
+"""From numbers to verdicts: 95% intervals, and one rule for every claim."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+
+def t_quantile(freedom: float, level: float = 0.975) -> float:
+    """Of Student's t. As sqrt(freedom) tan(angle), its density is cos(angle)^(freedom - 1)."""
+    edges = np.linspace(0, np.pi / 2, 100_001)
+    mass = np.append(0, (np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1)).cumsum())
+    return float(np.sqrt(freedom) * np.tan(np.interp(2 * level - 1, mass / mass[-1], edges)))
+
+
+@dataclass
+class Estimate:
+    """A number, its independent errors as (variance, degrees of freedom), and what it came from."""
+
+    value: float
+    errors: list[tuple[float, int]] = field(default_factory=list)
+    each: str = ""
+
+    def __sub__(self, null: "Estimate") -> "Estimate":
+        each = f"{self.each} against {null.each}"
+        return Estimate(self.value - null.value, self.errors + null.errors, each)
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """A t interval, with Welch's degrees of freedom if there are several errors."""
+        if not self.errors:
+            return -np.inf, np.inf
+        variance, margin = sum(v for v, _ in self.errors), 0.0
+        if variance:
+            freedom = variance**2 / sum(v * v / n for v, n in self.errors)
+            margin = t_quantile(freedom) * variance**0.5
+        return self.value - margin, self.value + margin
+
+
+def listed(values: Any, style: str = ".2f") -> str:
+    return " / ".join(format(value, style) for value in values)
+
+
+def mean(values: Any, style: str = ".2f") -> Estimate:
+    """Of independent values, such as one for each seed."""
+    n = len(values)
+    errors = [(float(np.var(values, ddof=1)) / n, n - 1)] if n > 1 else []
+    return Estimate(float(np.mean(values)), errors, listed(values, style))
+
+
+def paired(ours: Any, null: Any, style: str = ".2f") -> Estimate:
+    """The difference of two measures that were taken on the same models."""
+    found = mean(np.subtract(ours, null))
+    return Estimate(found.value, found.errors, (mean(ours, style) - mean(null, style)).each)
+
+
+def slope(groups: dict[float, Any]) -> Estimate:
+    """Of the least-squares line through every value of every group, against the group's key."""
+    x, y = np.array([(key, value) for key, values in groups.items() for value in values]).T
+    line, covariance = np.polyfit(x, y, 1, cov=True)
+    return Estimate(
+        line[0], [(covariance[0, 0], len(x) - 2)], "; ".join(map(listed, groups.values()))
+    )
+
+
+@dataclass
+class Part:
+    """One thing that a claim needs: that an estimate is above a bound, or below it."""
+
+    what: str
+    estimate: Estimate
+    side: str
+    bound: float
+
+    @property
+    def outcome(self) -> str:
+        low, high = self.estimate.interval
+        if low <= self.bound <= high:
+            return "undecided"
+        return "shown" if (low > self.bound) == (self.side == "above") else "contradicted"
+
+
+def verdict(outcomes: list[str]) -> str:
+    if not outcomes:
+        return "not run"
+    if "shown" in outcomes:
+        return "holds" if set(outcomes) == {"shown"} else "in part"
+    return "fails" if "contradicted" in outcomes else "not shown"
+
+
+@dataclass
+class Claim:
+    where: str  # in the paper
+    says: str
+    method: str  # the statistic and its null, in words
+    measure: Callable[[], list[Part]]
+    headline: str = ""  # a few words for the README, if it belongs there
+
+    def parts(self) -> list[Part]:
+        try:
+            return self.measure()
+        except FileNotFoundError:  # one of its runs has no results
+            return []
