@@ -750,7 +750,7 @@ def test_a_run_stops_at_its_goal_whatever_the_test_split_says(capsys):
     task = type("Mine", (Relay,), dict(sample=sample))()
     goal = dict(steps=100, eval_every=1, train_goal="accuracy=0.99")
     run = fit(task, stop_at_goal=True, out="a", save="a.pt", **goal)
-    assert [row["train_accuracy"] > 0.99 for row in run.rows][-2:] == [False, True]
+    assert [row["train_accuracy"] > 0.99 for row in run.rows][-4:] == [False, True, True, True]
     assert (run.step < 100, run.rows[-1]["accuracy"] < 0.01) == (True, True)
     assert fit(task, stop_at_goal=True, out="a", resume=False, **goal).step == run.step
     assert train.read("a.pt").finished and logs.group([Path("a")])[0].finished

@@ -193,7 +193,7 @@ class Recipe(Settings):
     weight_average: float = flag(0.0, "the model is a running average with this decay", 0, 0.9999)
     mixed_precision: bool = flag(False, "train in bfloat16, where the hardware has it")
     train_goal: str = flag("", "a metric to reach on the training split, as in accuracy=0.9")
-    stop_at_goal: bool = flag(False, "stop on reaching it; off if you give --steps")
+    stop_at_goal: bool = flag(False, "stop when it has been met 3 times; off with --steps")
 
     @property
     def goal(self) -> dict[str, float]:
@@ -223,7 +223,7 @@ class Run:
     moments: list[dict] = field(default_factory=list, repr=False)  # the optimisers' state
     origin: dict[str, Any] = field(default_factory=dict, repr=False)  # the source's settings
     path: Path | None = None  # its folder or file, once it has one
-    reached: bool = False  # did its last evaluation meet the recipe's goal?
+    reached: int = 0  # how many evaluations have met the recipe's goal
 
     def settings(self) -> dict[str, Any]:
         """All that decides the result, given the code."""
@@ -238,8 +238,8 @@ class Run:
 
     @property
     def finished(self) -> bool:
-        """After all the steps, or at the goal. The test split has no say in when a run ends."""
-        return self.step == self.recipe.steps or (self.recipe.stop_at_goal and self.reached)
+        """At the last step, or a little past the goal, since unseen cases lag. They have no say."""
+        return self.step == self.recipe.steps or (self.recipe.stop_at_goal and self.reached >= 3)
 
     @property
     def evaluation_due(self) -> bool:

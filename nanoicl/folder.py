@@ -144,7 +144,7 @@ def restore(run: Any, data: dict[str, Any]) -> None:
     if not is_finite(run.model):
         raise UserError("its weights are not finite")
     run.step, run.origin = int(data["step"]), run.origin or data.get("origin", {})
-    run.reached = data.get("reached", False)
+    run.reached = data.get("reached", 0)
     if resume := data.get("resume"):
         run.seconds, run.log, run.moments = resume["seconds"], resume["log"], resume["moments"]
 

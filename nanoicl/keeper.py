@@ -67,7 +67,7 @@ def keeping(run: Any, out: Path, network: Any, optimizer: Any, exam: Any) -> Ite
         if row:
             verify_shortcuts()
             unsaved.append(log_line(run, row))
-            run.reached = bool(run.recipe.goal) and not shortfall(run, row)
+            run.reached += bool(run.recipe.goal) and not shortfall(run, row)
         # A save costs as much as the log is long, so it waits until the log has grown by 1%.
         if must_save or run.finished or 100 * sum(map(len, unsaved)) >= len(run.log):
             run.log, run.moments = run.log + "".join(unsaved), optimizer.moments()
