@@ -331,7 +331,7 @@ def matches(match: Any) -> list[Panel]:
     for k, heads in enumerate(match):
         parent = f"parent {k + 1}" if len(match) > 1 else "parent"
         query = f"the token {k} before the last" if k else "the last token, which asks"
-        says = f"Match: in layer 1, the last token scores each position by its copied {parent}"
+        says = f"Match: in layer 1, the last token scores positions by their copied {parent}"
         axes = f"the token of a position's {parent}", query, "mean score of the heads"
         panels.append(matrix(f"match {k + 1}", heads.mean(0), says, *axes))
     return panels

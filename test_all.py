@@ -227,7 +227,18 @@ def test_table_rows_are_dirichlet(alpha):
     assert rows.square().sum(-1).mean() == pytest.approx((alpha + 1) / (3 * alpha + 1), abs=0.01)
 
 
+def test_markov_metrics_by_hand():
+    truth, output = torch.tensor([[[0.0, 0.8, 0.2]]]), torch.tensor([[[0.5, 0.25, 0.25]]]).log()
+    batch = Batch(torch.tensor([[0, 1, 2, 0]]), None, None, None, soft_y=truth)
+    found = {k: v.item() for k, v in Markov(context=3, alpha=1).metrics(output, batch).items()}
+    # The ideal is 1/4, 1/2, 1/4.
+    assert found == pytest.approx(dict(accuracy=0.25, kl=math.log(2) / 4, cosine=5 / 6))
+    found = Markov(context=3, alpha=1).metrics(torch.zeros(1, 1, 3), batch)["kl"]
+    assert found.item() == pytest.approx(math.log(32 / 27) / 3, rel=1e-4)  # the reverse is 0.0589
+
+
 def test_parent_graphs():
+    assert Regression(examples=2).graph().tolist() == [[-1, 0, -1, 2, -1]]
     assert Markov(n=3, context=5).graph().tolist() == [
         [-1, -1, 1, 2, 3, -1, 5],
         [-1, -1, 0, 1, 2, -1, -1],
@@ -268,6 +279,7 @@ def test_regression_scale():
     assert batch.y.square().mean() == pytest.approx(4, rel=0.05)
     assert task.metrics(0 * batch.y, batch)["relative_loss"].mean() == pytest.approx(1)
     assert Regression(d=4, examples=3).ideal(batch) is None
+    assert task.summary({"loss": torch.tensor([[1.0], [900], [2]])}) == {"median_loss": 2}
 
 
 @pytest.mark.parametrize(("p", "m", "n"), [(59, 10, 4), (59, 4, 16), (37, 8, 8), (5, 2, 5)])
@@ -458,6 +470,14 @@ def test_circuits_explain_what_the_hooks_see(config):
     torch.testing.assert_close(seen[1, "pattern"], scores.softmax(-1))
     torch.testing.assert_close(seen[1, "z"] @ attn.O, seen[1, "pattern"] @ h @ attn.W_OV)
     assert ((1, "mlp") in seen) == bool(config.mlp)
+
+
+@as_shipped
+def test_the_spread_of_the_initial_weights():
+    model = fresh_run(Modexp(), init_scale=3, nearby=2, zero_init=False).model
+    for weight in (model.unembed, model.blocks[1].attn.Q, model.blocks[1].mlp.W2):
+        assert weight.var().item() == pytest.approx(3**2 / (3 * weight.shape[-2]), rel=0.1)
+    assert model.embed.table.detach().std(0).round().tolist() == [0] * 24 + [1] * 72
 
 
 def test_nearby_starts_the_first_heads_local_everywhere():
@@ -758,6 +778,17 @@ def test_a_run_stops_at_its_goal_whatever_the_test_split_says(capsys):
     assert fit(task, out="b", **goal | dict(steps=run.step + 2)).step == run.step + 2
     assert "ended short" not in capsys.readouterr().out
     assert [fresh_run(Modexp(), **s).recipe.stop_at_goal for s in ({}, {"steps": 9})] == [1, 0]
+
+
+def test_a_fine_tune_knows_its_sources_settings():
+    fit(Markov(n=3), init=fit(Markov(parents="free"), lr=0.07), out="b")
+    origin = train.read("b").origin
+    assert (origin["n"], origin["parents"], origin["lr"]) == (2, "free", 0.07)
+
+
+def test_a_goal_for_a_loss_is_met_from_above():
+    runs = [fit(Markov(), train_goal=f"loss={level}", out=f"{level}") for level in (0.01, 100)]
+    assert [run.reached for run in runs] == [0, 2]
 
 
 def test_a_run_that_ends_short_prints_a_command_that_goes_on(capsys):
@@ -1748,6 +1779,22 @@ def test_drift_follows_the_function_and_not_the_raw_matrix():
     assert found["match on parent 1, score over a mismatch"] == pytest.approx([10, 10, -10])
 
 
+@as_shipped
+def test_a_graft_keeps_the_first_parent_on_the_head_that_learned_it():
+    run = train.Run(wired_induction(Markov()), Markov(), train.Recipe())
+    block = transfer.position_block(transfer.graft(run, Markov(n=3)).model, 43)
+    assert block[:, 20].argmax(-1).tolist() == [18, 19]
+
+
+def test_the_ffn_norm_is_a_ratio_of_squares():
+    run = fresh_run(Regression())
+    for weight in run.model.blocks[1].mlp.parameters():
+        weight.data *= 3
+    folder.save(run, Path("a/snapshots/step-0.pt"))
+    [row] = transfer.drift("a")
+    assert [row[f"layer {i} FFN norm over random"] for i in (0, 1)] == pytest.approx([1, 9])
+
+
 def test_the_animation_has_a_frame_for_each_snapshot():
     from PIL import Image
 
@@ -1825,6 +1872,7 @@ def test_decode_finds_the_layer_that_fetches(relay):
     )
     p = scores["majority"]
     assert first["margins"]["majority"][2] == pytest.approx(1.96 * (p * (1 - p) / 400) ** 0.5)
+    assert ys(second)["untrained"][2] > 0.45  # and the second, which the wired model does not fetch
     assert ys(second)["layer 0"] == pytest.approx([1, 0.25, 0.25], abs=0.08)
 
 
@@ -1922,7 +1970,10 @@ def test_induction_of_a_model_wired_by_hand(task):
     matches = task.counts(batch).sum((1, 2))
     uniform = (matches[matches > 0] / (41 + K)).mean().item()  # which the idle head also gives
     assert [*circuit["found"], circuit["uniform"]] == pytest.approx([1, uniform, uniform], abs=1e-4)
-    assert [len(row) for row in probe.Induction()(model, task, batch)] == [3, 2][:K]
+    rows = probe.Induction()(model, task, batch)
+    assert [len(row) for row in rows] == [3, 2][:K]
+    assert [row[0]["values"][7].argmax() for row in rows] == task.graph()[:, 7].tolist()
+    assert rows[0][2]["values"].tolist() == circuit["votes"][0].tolist()
 
 
 @as_shipped
