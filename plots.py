@@ -186,7 +186,7 @@ def _label(ax: Axes, panel: Panel) -> None:
     if labels := [textwrap.fill(_literal(d.get_label()), 48) for d in labelled]:
         columns = max(1, 48 // (7 + max(map(len, labels))))
         place: Any = dict(loc="upper center", bbox_to_anchor=(0.5, 0), borderaxespad=3.6)
-        place |= dict(ncols=columns, frameon=False, fontsize=9, columnspacing=1)
+        place |= dict(ncols=columns, frameon=False, fontsize=9, columnspacing=1, handlelength=3)
         key = ax.legend(labelled, ["-"] * len(labels), **place)
         for text, label in zip(key.texts, labels, strict=True):
             text.set_text(label)  # afterwards, since a legend drops a name that starts with _

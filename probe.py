@@ -102,14 +102,13 @@ def activations(
     model: Transformer, x: Tensor, sites: Collection[str] = (), at: Any = EVERYWHERE
 ) -> dict[tuple[int, str], Tensor]:
     """Every activation, by (layer, site). To save memory, name some sites or positions."""
-    parts, size = defaultdict(list), 0
+    parts = defaultdict(list)
 
     def record(layer: int, site: str, value: Tensor) -> None:
-        nonlocal size
         if site in sites or not sites:
             parts[layer, site].append(value[..., at, :].to("cpu", copy=True))
-            size += parts[layer, site][-1].numel()
-            checks.check_numbers(size, "--size, or keep fewer sites")
+            each = sum(slices[0][0].numel() for slices in parts.values())  # for one sequence
+            checks.check_numbers(each * len(x), "--size or --fit, or keep fewer sites")
 
     train.predict(model, x, EVERYWHERE, record)
     return {key: torch.cat(parts.pop(key)) for key in list(parts)}

@@ -456,7 +456,8 @@ class Modexp(Task):
         return (
             f"{columns(lines)}\n"
             f"The model reads only x y x y ..., and predicts each y at its x. Mod {self.p}, y is\n"
-            f"a^x in block 0, b^x in block 1, b^inner in block 2 (inner = a^x mod {self.p - 1})."
+            f"a^x in block 0, b^x in block 1, and b^inner in block 2.\n"
+            f"inner is a^x mod {self.p - 1}, except in block 0, where it is y itself."
         )
 
 

@@ -41,6 +41,7 @@ import probe
 import tasks
 import train
 import transfer
+from experiments import claims, curricula, curricula_claims, verdicts
 from model import Config, Transformer
 from nanoicl import checks, flags, folder, keeper, logs, machine, muon, shortcuts
 from tasks import Batch, Markov, Modexp, Regression, Task, UserError, flag
@@ -480,6 +481,7 @@ def test_the_spread_of_the_initial_weights():
     assert model.embed.table.detach().std(0).round().tolist() == [0] * 24 + [1] * 72
 
 
+@as_shipped
 def test_nearby_starts_the_first_heads_local_everywhere():
     x = train.held_out(Modexp(), 32).x
     window = torch.ones(48, 48).tril().triu(-3)
@@ -1585,6 +1587,14 @@ def test_memory_follows_what_was_asked_for():
     assert "out of memory" in refusal(flags.script(lambda _: np.empty(2**60, dtype=np.uint8)), [])
 
 
+def test_too_many_activations_are_refused_at_the_first_slice():
+    model, calls = fresh_run(Modexp()).model, []
+    model.embed.register_forward_hook(lambda *_: calls.append(1))
+    with pytest.raises(UserError, match="--size"):
+        probe.activations(model, torch.zeros(1, 48, dtype=torch.long).expand(100_000, 48))
+    assert calls == [1]
+
+
 def test_a_long_log_is_saved_in_proportion(monkeypatch):
     written = []
     monkeypatch.setattr(folder, "save", lambda *_, **__: None)
@@ -1704,6 +1714,7 @@ def test_transfer_refuses_before_any_work(flags, advice):
     assert os.listdir() == []
 
 
+@as_shipped
 def test_a_graft_attends_to_the_true_parents_and_leaves_the_rest():
     tiny("--parents free --out a")
     transfer.main("graft a --target n=3,parents=diag --reset unembed --save b.pt".split())
@@ -2487,18 +2498,94 @@ def test_the_tour_runs_in_a_real_kernel_and_finds_what_it_says(monkeypatch):
 
 @posix
 @pytest.mark.slow
-@pytest.mark.parametrize("study", ["transfer", "curricula"])
-def test_a_study_runs_to_its_figures(study, run_cheaply):
+@pytest.mark.parametrize("study", ["transfer", "pretrained"])
+def test_a_shell_study_runs_to_its_figures(study, run_cheaply):
     """bash unrolls the loops, and hands each command back to us."""
     python = r'python() { printf "\t%s" "$@"; echo; };'
     text = python + (ROOT / "experiments" / f"{study}.sh").read_text()
     for line in re.findall(
         "^\t(.*)", subprocess.check_output(["bash", "-c", text], text=True), re.M
     ):
-        run_cheaply(*re.sub(r"step-\S{7}", "step-0000000", line).split("\t"))
-    shown = set(re.findall(r"figures/([\w-]+\.png)", (ROOT / "docs" / f"{study}.md").read_text()))
+        run_cheaply(*line.split("\t"))
+    shown = set(re.findall(r"figures/([\w-]+\.png)", (ROOT / "docs/transfer.md").read_text()))
+    shown = shown if study == "transfer" else {"adam.png"}
     assert shown
     assert shown <= {path.name for path in Path("runs").glob("*.png")}
+
+
+def test_intervals_against_a_table_of_students_t():
+    found = [verdicts.t_quantile(n) for n in (1, 2, 13, 1000)]
+    assert found == pytest.approx([12.706, 4.303, 2.160, 1.962], abs=1e-3)
+    assert verdicts.mean([1, 2, 6]).interval == pytest.approx((-3.572, 9.572), abs=1e-3)
+    assert verdicts.mean([1]).interval == (-math.inf, math.inf)
+    assert verdicts.paired([5, 2, 9], [4, 1, 8]).interval == (1, 1)
+    welch = verdicts.mean([1, 2, 3]) - verdicts.mean([4, 5, 6])  # 4 degrees of freedom
+    assert welch.interval[1] == pytest.approx(-3 + 2.776 * (2 / 3) ** 0.5, abs=1e-3)
+    line = verdicts.slope({0: [0, 2], 2: [4, 6]})
+    assert line.interval == pytest.approx((2 - 4.303 * 0.5**0.5, 2 + 4.303 * 0.5**0.5), abs=1e-3)
+
+
+def test_an_interval_covers_the_truth_19_times_in_20():
+    draws = rng().normal(size=(400, 2, 3)) * [[1], [3]]
+    found = [(verdicts.mean(a) - verdicts.mean(b)).interval for a, b in draws]
+    assert np.mean([low < 0 < high for low, high in found]) == pytest.approx(0.95, abs=0.035)
+
+
+def test_the_rule_for_a_verdict():
+    estimate = verdicts.mean([9, 10, 11])  # 7.5 to 12.5
+    bounds = itertools.product(["above", "below"], [7, 8, 13])
+    yes, unsure, no, *others = (verdicts.Part("", estimate, *bound).outcome for bound in bounds)
+    assert others == [no, unsure, yes] == ["contradicted", "undecided", "shown"]
+    cases = [[yes, yes], [yes, unsure], [yes, no], [unsure], [unsure, no], []]
+    wanted = ["holds", "in part", "in part", "not shown", "fails", "not run"]
+    assert list(map(verdicts.verdict, cases)) == wanted
+
+
+def test_the_hard_cases_interval_widens_when_one_pair_has_all_the_errors():
+    def runs(errors):
+        return [dict(hard=dict(errors=[[9, n] for n in errors], answers=[[10, 10]] * 3))] * 3
+
+    even, lumped = (
+        curricula_claims.fewer_errors("", runs([0, 0, 0]), runs(errors), last=1)
+        for errors in ([2, 2, 2], [6, 0, 0])
+    )
+    assert [even.estimate.value, lumped.estimate.value] == pytest.approx([-0.2, -0.2])
+    assert (even.outcome, lumped.outcome) == ("shown", "undecided")
+
+
+@pytest.mark.parametrize("page", claims.PAGES)
+def test_a_page_agrees_with_the_results(page):
+    text = (ROOT / page).read_text("utf-8")
+    assert "<!-- end -->" in text
+    assert claims.rewritten(page) == text, "run python experiments/claims.py"
+
+
+@as_shipped
+@pytest.mark.parametrize("name", [*curricula.CURRICULA, curricula.VANILLA])
+def test_the_results_are_those_of_the_shipped_models_and_the_default_recipe(name):
+    run, kept = train.read(curricula.RESULTS / f"{name}-seed1.pt"), curricula_claims.seeds(name)[0]
+    assert run.recipe == fresh_run(run.task, seed=1).recipe
+    batch = train.held_out(run.task, 200, "mismatch" if run.task.m else "test")
+    found = train.evaluate(run.model, run.task, batch)["accuracy_by_shot"]
+    assert found == pytest.approx(kept.get("mismatch", kept["test"])["model"], abs=0.14)
+
+
+@pytest.mark.slow
+def test_the_curricula_study_runs_to_its_figures(run_cheaply, monkeypatch):
+    for name, value in dict(RESULTS=Path("results"), SIZE=60, FIT=60).items():
+        monkeypatch.setattr(curricula, name, value)
+    curricula.main("4-4-16-seed1 p37-0-*")
+    for name in ("4-4-16-seed1", "p37-0-0-24"):
+        made = json.loads(Path(f"results/{name}.json").read_text())
+        assert set(made) >= {"log", "test", "hard"}
+    made = json.loads(Path("results/4-4-16-seed1.json").read_text())
+    assert made.keys() == curricula_claims.result("4-4-16-seed1").keys()
+    assert "none of the runs" in refusal(curricula.main, ["5-5-14*"])
+    for figure in claims.FIGURES:
+        plots.figure(figure())
+        assert (
+            f"{figure.__name__.replace('_', '-')}.png" in (ROOT / "docs/curricula.md").read_text()
+        )
 
 
 @posix

@@ -294,7 +294,9 @@ def start(task: Task, preset: str = "quick", init: Any = None, **settings: Any) 
     checks.check_task(task, Config, Recipe, machine.Machine)
     sizes, recipe = flags.keywords(settings, Config, Recipe)
     usual_sizes, usual_recipe = flags.keywords(_defaults(task, preset), Config, Recipe)
-    how = Recipe(**usual_recipe | ({"stop_at_goal": False} if "steps" in recipe else {}) | recipe)
+    if "steps" in recipe:  # whoever asks for a number of steps wants them all
+        usual_recipe["stop_at_goal"] = False
+    how = Recipe(**usual_recipe | recipe)
     if init is None:
         d_in, d_out, positions = checks.shape_of(task)
         init = Config(d_in=d_in, d_out=d_out, positions=positions, **usual_sizes | sizes)

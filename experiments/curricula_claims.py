@@ -90,7 +90,7 @@ def later(curriculum: str, shots: tuple[int, ...], than: tuple[int, ...]) -> Est
     """How much later some shots are learned than others, in doublings of the updates."""
     ours, null = ([learned(run, *each) for run in seeds(curriculum)] for each in (shots, than))
     found = paired(np.log2(ours), np.log2(null))
-    return Estimate(found.value, found.errors, paired(ours, null, ",").each)
+    return Estimate(found.value, found.errors, paired(ours, null, style=",").each)
 
 
 def before_subtasks(curriculum: str) -> list[dict]:
@@ -134,7 +134,9 @@ def _() -> list[Part]:
 def _() -> list[Part]:
     """The error rate in the block's last four shots, less that in its first four."""
     late, early = (error_rates(seeds("4-4-16"), shots) for shots in (slice(20, 24), slice(8, 12)))
-    return [Part("4-4-16", over_pairs(late, early, lambda a, b: paired(a, b, ".3f")), "above", 0)]
+    return [
+        Part("4-4-16", over_pairs(late, early, lambda a, b: paired(a, b, style=".3f")), "above", 0)
+    ]
 
 
 @claim(
@@ -155,7 +157,7 @@ def _() -> list[Part]:
     first, second, last = (accuracies("4-4-16", shot, "mismatch") for shot in (8, 9, 23))
     return [
         Part("at the last shot", paired(last, first), "above", 0.1),
-        Part("after one example", paired(second, first, ".3f"), "above", 0),
+        Part("after one example", paired(second, first, style=".3f"), "above", 0),
     ]
 
 

@@ -49,7 +49,7 @@ def mean(values: Any, style: str = ".2f") -> Estimate:
     return Estimate(float(np.mean(values)), errors, listed(values, style))
 
 
-def paired(ours: Any, null: Any, style: str = ".2f") -> Estimate:
+def paired(ours: Any, null: Any, *, style: str = ".2f") -> Estimate:
     """The difference of two measures that were taken on the same models."""
     found = mean(np.subtract(ours, null))
     return Estimate(found.value, found.errors, (mean(ours, style) - mean(null, style)).each)

@@ -218,10 +218,12 @@ def goal(text: str) -> dict[str, float]:
         raise UserError(f"cannot read --train-goal {text}: write it as in accuracy=0.9") from None
 
 
-def difference(old: Any, new: Any, name: str = "") -> str:
+def difference(old: Any, new: Any, *, name: str = "") -> str:
     """The first setting that differs between two runs, in words, or "" if none does."""
     if isinstance(old, dict) and isinstance(new, dict):
-        return next(filter(None, (difference(old.get(k), new.get(k), k) for k in old | new)), "")
+        return next(
+            filter(None, (difference(old.get(k), new.get(k), name=k) for k in old | new)), ""
+        )
     return "" if old == new else f"{name} is {old!r:.90} there and {new!r:.90} here"
 
 

@@ -22,7 +22,7 @@ def as_begun(
     run: Any, start: Callable, preset: str, init: Any, typed: dict, out: Path, save: Path | None
 ) -> Any:
     """`run`, unless its files hold just what the same command made under the old preset."""
-    modexp = next((cls for cls in type(run.task).__mro__ if cls.__name__ == "Modexp"), None)
+    modexp: Any = next((cls for cls in type(run.task).__mro__ if cls.__name__ == "Modexp"), None)
     path = out if (out / "ckpt.pt").is_file() else save
     if not (modexp and preset.lower() == "quick" and path and folder.checkpoint_of(path).is_file()):
         return run

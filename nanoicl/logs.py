@@ -33,6 +33,8 @@ def read_log(folder: Path) -> Log:
             cure = "mend it, or repeat the training command to write it again"
             raise OSError(f"row {number} of {path} is not a row of numbers: {cure}") from None
         rows.append(row)
+    if not Path(folder).exists():
+        raise OSError(f"there is no folder {folder}: train.py names its run folder as it starts")
     if not rows:
         raise OSError(f"{folder} has no readable log.jsonl: name a run folder that train.py made")
     return rows
