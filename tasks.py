@@ -386,9 +386,9 @@ class Modexp(Task):
         model |= dict(smear=True, qk_norm=2.0, squared_relu=True)
         recipe = dict(optimizer="normuon", lr=3e-3, weight_decay=0.01, schedule="constant")
         recipe |= dict(zero_init=True, weight_average=0.99, mixed_precision=True, eval_size=1000)
-        if self.m == 0:  # vanilla fits its training pairs long before it handles new ones
-            return model | recipe | dict(steps=10_000, train_goal="last_shot=0.999")
-        return model | recipe | dict(steps=20_000, train_goal="zero_shot=0.999", stop_at_goal=True)
+        # Vanilla takes all its steps: it fits its training pairs long before it handles new ones.
+        goal = "zero_shot=0.999" if self.m else "last_shot=0.999"
+        return model | recipe | dict(steps=20_000, train_goal=goal, stop_at_goal=self.m > 0)
 
     def answer(self, block: Any, a: Any, b: Any, x: Any) -> Array:
         """a^x, b^x or b^(a^x) mod P, according to the block. The arguments broadcast."""

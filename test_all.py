@@ -2508,7 +2508,7 @@ def test_a_shell_study_runs_to_its_figures(study, run_cheaply):
     ):
         run_cheaply(*line.split("\t"))
     shown = set(re.findall(r"figures/([\w-]+\.png)", (ROOT / "docs/transfer.md").read_text()))
-    shown = shown if study == "transfer" else {"adam.png"}
+    shown = shown if study == "transfer" else {"adam.png", "pairs.png", "primes.png"}
     assert shown
     assert shown <= {path.name for path in Path("runs").glob("*.png")}
 

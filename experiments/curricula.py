@@ -25,9 +25,10 @@ from model import Transformer
 from nanoicl.flags import Parser, UserError, script, user_path
 from tasks import Array, Batch, Modexp
 
-RESULTS = Path(__file__).parent / "results"
+ROOT = Path(__file__).parent.parent
+RESULTS = ROOT / "experiments/results"
 CURRICULA, VANILLA = ["11-11-2", "10-10-4", "8-8-8", "6-6-12", "4-4-16"], "0-0-24"
-SEEDS = [1, 2, 3]  # none of these was used to tune the recipe
+SEEDS = [1, 2, 3]  # the model and the optimiser were tuned on other seeds
 SIZE, FIT = 2000, 8000  # sequences that score a measure, and that fit a probe
 
 # Each run's task, and its changes to the default recipe.
@@ -36,10 +37,12 @@ RUNS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     for seed in SEEDS
     for name in [*CURRICULA, VANILLA]
 }
-RUNS["long-10-10-4"] = dict(curriculum="10-10-4"), dict(seed=1, steps=10_000)  # as long as vanilla
-for name in ("10-10-4", VANILLA):  # Appendix B, with one seed
+for name in ("10-10-4", VANILLA):  # with one seed: a control for length, and Appendix B
+    RUNS[f"equal-{name}"] = dict(curriculum=name), dict(seed=1, steps=10_000)
     RUNS |= {f"p{p}-{name}": (dict(curriculum=name, p=p), dict(seed=1)) for p in (37, 41, 83)}
     RUNS[f"pairs16-{name}"] = dict(curriculum=name, hard_pairs=16), dict(seed=1)
+# A control for depth, which needs no training: the four-layer models of pretrained/.
+RUNS |= {f"pretrained-{name}": (dict(curriculum=name), {}) for name in [*CURRICULA, VANILLA]}
 
 
 def at_shots(batch: Batch, shots: list[int]) -> Batch:
@@ -109,10 +112,11 @@ def probes_along(run: train.Run, fit: Batch, test: Batch, shots: list[int]) -> l
     return rows
 
 
-def measure(run: train.Run, task: Modexp, in_depth: bool) -> dict[str, Any]:
-    model, name, first_seed = run.model, task.curriculum, run.recipe.seed == SEEDS[0]
+def measure(run: train.Run, task: Modexp, seed: int | None) -> dict[str, Any]:
+    """A control has no `seed`, and needs fewer measures. The first seed has the most."""
+    model, name, first_seed = run.model, task.curriculum, seed == SEEDS[0]
     found: dict[str, Any] = dict(test=answers(model, task, "test"), hard=hard_cases(model, task))
-    if not in_depth:
+    if task.p != 59 or task.hard_pairs:
         return found
     test = train.held_out(task, SIZE)
     fit, shot = probe.fitting_set(task, FIT, test), 2 * task.m or 20
@@ -134,7 +138,7 @@ def measure(run: train.Run, task: Modexp, in_depth: bool) -> dict[str, Any]:
             )
             follows = probe.patch(model, ours, donor.x, donor.latents["composed"])
             found["patch"][value] = follows[..., shot]
-    if name in ("10-10-4", "4-4-16"):
+    if seed and name in ("10-10-4", "4-4-16"):
         found["along"] = probes_along(run, fit, test, [shot, 23])
     return found
 
@@ -157,10 +161,13 @@ def main(argv: list[str]) -> None:
         if (path := RESULTS / f"{name}.json").exists():
             continue
         fields, settings = RUNS[name]
-        task, shipped = Modexp(**fields), name.endswith(f"-seed{SEEDS[0]}")
-        save = path.with_suffix(".pt") if shipped else None
-        run = train.fit(task, out=args.runs / f"modexp-{name}", save=save, **settings)
-        found = measure(run, task, in_depth=len(fields) == 1)
+        task, seed = Modexp(**fields), settings["seed"] if "-seed" in name else None
+        if name.startswith("pretrained"):
+            run = train.read(ROOT / "pretrained" / f"modexp-{task.curriculum}.pt")
+        else:
+            save = path.with_suffix(".pt") if seed == SEEDS[0] else None
+            run = train.fit(task, out=args.runs / f"modexp-{name}", save=save, **settings)
+        found = measure(run, task, seed)
         kept = dict(settings=run.settings(), torch=torch.__version__, log=run.rows)
         path.write_text(json.dumps(kept | found, default=rounded, separators=(",", ":")) + "\n")
         print(f"Wrote {path}")

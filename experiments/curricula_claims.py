@@ -167,7 +167,6 @@ def _() -> list[Part]:
 @claim(
     "Sec. 3.2, Figs. 1c, 4, 14, 15",
     "At the zero-shot answer, probes read the inner value and b better than in vanilla.",
-    "Probes find the intermediate values better than in the baseline.",
 )
 def _() -> list[Part]:
     """The best layer's probe accuracy on unseen pairs, less vanilla's at the same shot."""
@@ -183,7 +182,19 @@ def _() -> list[Part]:
     ]
 
 
-@claim("Sec. 3.2, Fig. 4", "They are read best before the last layer.")
+@claim(
+    "Sec. 3.2, Fig. 4",
+    "The inner value is read better than it can be from x and a alone.",
+    "Probes find a^x itself, and not only its ingredients.",
+)
+def _() -> list[Part]:
+    """At the zero-shot answer, the best layer's probe accuracy less that of a probe on one-hot x
+    and a. This claim was added after the first seed had been measured."""
+    nulls = {c: [run["probes"]["x_and_a"] for run in seeds(c)] for c in CURRICULA}
+    return [Part(c, paired(decoded(c, "inner", zero(c)), nulls[c]), "above", 0) for c in CURRICULA]
+
+
+@claim("Sec. 3.2, Fig. 4", "Both values are read best before the last layer.")
 def _() -> list[Part]:
     """At the zero-shot answer, the best earlier layer's probe accuracy less the last layer's, over
     all the curriculum models."""

@@ -21,19 +21,25 @@ NAMES = dict(inner="the inner value", b="b", y="the answer")
 # Tables: a row of headings, and then the rows ---------------------------------------------------
 
 
-def by_model(columns: dict[str, Callable[[Result, int], Any]], style: str = ".2f") -> list[list]:
+def by_model(
+    columns: dict[str, Callable[[Result, int], Any]], style: str, deeper: bool = False
+) -> list[list]:
     """Each column is a function of a run and its zero-shot answer, which is shot 20 in vanilla."""
     groups = {name: (seeds(c), zero(c) or 20) for name, c in MODELS.items()}
-    groups["10-10-4, trained longer"] = [result("long-10-10-4")], 20
+    for name in ("10-10-4", "vanilla"):
+        groups[f"{name}, 10,000 updates"] = [result(f"equal-{MODELS[name]}")], 20
+    if deeper:
+        groups |= {
+            f"{name}, four layers": ([result(f"pretrained-{c}")], zero(c) or 20)
+            for name, c in MODELS.items()
+        }
 
     def cell(column: Callable, runs: list[Result], shot: int) -> str:
         values = [column(run, shot) for run in runs]
-        if None in values:
-            return ""
         return listed(values, "," if isinstance(values[0], int) else style)
 
     rows = [[name, *(cell(f, *group) for f in columns.values())] for name, group in groups.items()]
-    return [["Model", *columns], *(row for row in rows if any(row[1:]))]
+    return [["Model", *columns], *rows]
 
 
 def behaviour() -> list[list]:
@@ -49,14 +55,13 @@ def behaviour() -> list[list]:
 
 
 def inside() -> list[list]:
-    return by_model(
-        {
-            "Inner probe": lambda run, shot: max(read.by_layer(run, "inner", shot)),
-            "b probe": lambda run, shot: max(read.by_layer(run, "b", shot)),
-            "Inner probe, last shot": lambda run, _: max(read.by_layer(run, "inner", 23)),
-            "Follows a swapped inner value": lambda run, _: run["interchange"]["learned"],
-        }
-    )
+    columns: dict[str, Callable] = {
+        "Inner probe": lambda run, shot: max(read.by_layer(run, "inner", shot)),
+        "b probe": lambda run, shot: max(read.by_layer(run, "b", shot)),
+        "Inner probe, last shot": lambda run, _: max(read.by_layer(run, "inner", 23)),
+        "Follows a swapped inner value": lambda run, _: run["interchange"]["learned"],
+    }
+    return by_model(columns, ".2f", deeper=True)
 
 
 def nulls() -> list[list]:
