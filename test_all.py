@@ -2434,7 +2434,8 @@ def caesar():
 @pytest.mark.slow
 @pytest.mark.parametrize("page", ["README.md", "docs/forking.md", "docs/exercises/README.md"])
 def test_a_pages_commands(page, caesar, run_cheaply):
-    exec(python_blocks("docs/forking.md")[2], dict(vars(probe)))
+    alive = dict(vars(probe))  # a class that nothing refers to stops being a command
+    exec(python_blocks("docs/forking.md")[2], alive)
     Path("docs/exercises").mkdir(parents=True)
     shutil.copy(ROOT / "docs/exercises/solutions.py", "docs/exercises/work.py")
     for words in commands(page):
