@@ -44,9 +44,10 @@ def scorecard() -> str:
 def headlines() -> str:
     found = {claim.headline: verdict(outcomes(claim)) for claim in CLAIMS if claim.headline}
     return "\n".join(
-        f"- *{kind.capitalize()}:* {' '.join(says for says in found if found[says] == kind)}"
+        f"- *{kind.capitalize()}:* {says}"
         for kind in ("holds", "in part", "not shown", "fails")
-        if kind in found.values()
+        for says in found
+        if found[says] == kind
     )
 
 

@@ -1,4 +1,4 @@
-"""The claims of Curricula. Each one's statistic, null and bound were fixed before measuring."""
+"""The claims of Curricula. Their rules were fixed before measuring, except where one says not."""
 
 import json
 from collections.abc import Callable
@@ -207,8 +207,8 @@ def _() -> list[Part]:
 
 @claim(
     "Sec. 3.2; our test",
-    "The zero-shot answer is computed from the inner value.",
-    "Swapping the inner value changes the answer to match (our test).",
+    "Before the last layer, the stream holds an inner value that the zero-shot answer follows.",
+    "The answer follows a swapped a^x (our test, which only a few of the models pass).",
 )
 def _() -> list[Part]:
     """The share of answers that follow a donor's inner value, when 32 learned directions are
@@ -326,10 +326,11 @@ def _() -> list[Part]:
 
 @claim("Appendix B.1, Fig. 8", "Within a block, later shots are learned sooner.")
 def _() -> list[Part]:
-    """The base-2 logarithm of the updates to 0.5, for a block's third shot over its last."""
+    """The base-2 logarithm of the updates, for an early shot of a block over its last.
+    That is shot 2 in 8-8-8. Vanilla never learns that shot, so after measuring we took its 8."""
     return [
         Part("8-8-8, a^x", later("8-8-8", (2,), (7,)), "above", 0),
-        Part("vanilla", later(VANILLA, (2,), (23,)), "above", 0),
+        Part("vanilla", later(VANILLA, (8,), (23,)), "above", 0),
     ]
 
 

@@ -76,7 +76,10 @@ def nulls() -> list[list]:
     found["Probe on one-hot x and a"] = [[run["probes"]["x_and_a"] for run, _ in runs], []]
     found["Swap of random directions"] = [[run["interchange"]["random"] for run, _ in runs], []]
     rows = [
-        [name, *(f"{min(v):.2f} to {max(v):.2f}" if v else "" for v in values)]
+        [
+            name,
+            *(" to ".join(sorted({f"{min(v):.2f}", f"{max(v):.2f}"})) if v else "" for v in values),
+        ]
         for name, values in found.items()
     ]
     return [["Null, over the curriculum models", "Inner value", "b"], *rows]
@@ -117,14 +120,18 @@ def hard_errors(run: Result, first: int, of: str = "errors") -> tuple:
     return SHOTS[first:], errors / answers
 
 
+def drawn_on(series: dict[str, list]) -> dict[str, list]:
+    """Keep each run at its last value, or the median would jump wherever a seed stops."""
+    end = max(x[-1] for runs in series.values() for x, _ in runs)
+    return {name: [([*x, end], [*y, y[-1]]) for x, y in runs] for name, runs in series.items()}
+
+
 def zero_shot() -> list[list[Panel]]:
     accuracy = every_model(lambda run, _: (SHOTS, run["test"]["model"]))
     errors = every_model(lambda run, c: hard_errors(run, zero(c) or 8))
     return [
         [
-            lines(
-                "Accuracy dips where b^x begins, but not at b^(a^x)", "shot", "accuracy", accuracy
-            ),
+            lines("The accuracy at each shot", "shot", "accuracy", accuracy),
             lines("Errors on b^(a^x) when a = 30", "shot", "share of answers wrong", errors),
         ]
     ]
@@ -179,7 +186,7 @@ def order() -> list[list[Panel]]:
             ]
             for name, each in shots.items()
         }
-        return lines(f"{c}: what is learned first", "updates", "loss", series)
+        return lines(f"{c}: what is learned first", "updates", "loss", drawn_on(series))
 
     logs = {
         f"{name}, seed {SEEDS[0]}": seeds(MODELS[name])[0]["log"] for name in ("8-8-8", "vanilla")
@@ -200,7 +207,7 @@ def stages() -> list[list[Panel]]:
             for i, name in enumerate(["zero-shot", "last shot"])
         }
         says = f"{c}: reading {NAMES[latent]}"
-        return lines(says, "updates", "the best layer's probe accuracy", series)
+        return lines(says, "updates", "the best layer's probe accuracy", drawn_on(series))
 
     return [[panel(c, latent) for latent in ("y", *LATENTS)] for c in ("10-10-4", "4-4-16")]
 
