@@ -2524,6 +2524,8 @@ def test_intervals_against_a_table_of_students_t():
     assert welch.interval[1] == pytest.approx(-3 + 2.776 * (2 / 3) ** 0.5, abs=1e-3)
     line = verdicts.slope({0: [0, 2], 2: [4, 6]})
     assert line.interval == pytest.approx((2 - 4.303 * 0.5**0.5, 2 + 4.303 * 0.5**0.5), abs=1e-3)
+    uneven = verdicts.slope({0: [1, 1, 1], 1: [0, 1, 2]})  # only the second group has any spread
+    assert uneven.interval[1] == pytest.approx(4.303 / 3**0.5, abs=1e-3)
 
 
 def test_an_interval_covers_the_truth_19_times_in_20():

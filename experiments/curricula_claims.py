@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -167,6 +167,7 @@ def _() -> list[Part]:
 @claim(
     "Sec. 3.2, Figs. 1c, 4, 14, 15",
     "At the zero-shot answer, probes read the inner value and b better than in vanilla.",
+    "Probes read a^x and b better than in the baseline (mostly shown for b).",
 )
 def _() -> list[Part]:
     """The best layer's probe accuracy on unseen pairs, less vanilla's at the same shot."""
@@ -183,9 +184,9 @@ def _() -> list[Part]:
 
 
 @claim(
-    "Sec. 3.2, Fig. 4",
+    "our test, added later",
     "The inner value is read better than it can be from x and a alone.",
-    "Probes find a^x itself, and not only its ingredients.",
+    "Probes find a^x itself, and not only its ingredients (our test).",
 )
 def _() -> list[Part]:
     """At the zero-shot answer, the best layer's probe accuracy less that of a probe on one-hot x
@@ -208,7 +209,8 @@ def _() -> list[Part]:
 @claim(
     "Sec. 3.2; our test",
     "Before the last layer, the stream holds an inner value that the zero-shot answer follows.",
-    "The answer follows a swapped a^x (our test, which only a few of the models pass).",
+    "Swapping a^x before the last layer redirects the answer (our test). It fails for the two"
+    " long last blocks at three layers, and is undecided for the others.",
 )
 def _() -> list[Part]:
     """The share of answers that follow a donor's inner value, when 32 learned directions are
@@ -247,7 +249,7 @@ def _() -> list[Part]:
     ]
 
 
-@claim("Sec. 3.3, Fig. 6", "They fall to about vanilla's level.")
+@claim("Sec. 3.3, Fig. 6", "At its last shot, they read no better than in vanilla.")
 def _() -> list[Part]:
     """The best layer's probe accuracy at the last shot, less vanilla's."""
     return [
@@ -257,20 +259,28 @@ def _() -> list[Part]:
     ]
 
 
-@claim(
-    "Sec. 3.3, Fig. 6",
-    "The strategy is graded: the shorter the last block, the better the probes read in it.",
-    "The strategy is graded: probes read more as the last block gets shorter.",
-)
+def probe_trends(curricula: list[str]) -> list[Part]:
+    return [
+        Part(v, trend(curricula, partial(decoded, latent=v, shot=23)), "below", 0) for v in LATENTS
+    ]
+
+
+@claim("Sec. 3.3, Fig. 6", "Probes read more in a short last block than in a long one.")
 def _() -> list[Part]:
     """The slope of the best layer's probe accuracy at the last shot, against the length of the last
-    block. A single jump would give a slope too, so it is also taken within the three short blocks,
-    where the paper sees a steady change."""
-    return [
-        Part(f"{which}, {v}", trend(group, lambda c, v=v: decoded(c, v, 23)), "below", 0)  # type: ignore[misc]
-        for which, group in {"all five": CURRICULA, "the three short": SHORT}.items()
-        for v in LATENTS
-    ]
+    block, over all five curricula."""
+    return probe_trends(CURRICULA)
+
+
+@claim(
+    "Sec. 3.3, Fig. 6",
+    "The strategy is graded: that holds among the three short blocks too.",
+    "The strategy changes by degrees as the last block gets shorter.",
+)
+def _() -> list[Part]:
+    """A single jump would give the slope of the previous claim too. So this is the slope within the
+    three short blocks, where the paper sees a steady change. The two were one claim at first."""
+    return probe_trends(SHORT)
 
 
 @claim("our measure", "The longer the last block, the less the last answer follows the subtasks.")
@@ -324,7 +334,10 @@ def _() -> list[Part]:
     return parts
 
 
-@claim("Appendix B.1, Fig. 8", "Within a block, later shots are learned sooner.")
+@claim(
+    "Appendix B.1, Fig. 8",
+    "Within a block, later shots are learned sooner (seen in vanilla, at a shot chosen afterwards).",
+)
 def _() -> list[Part]:
     """The base-2 logarithm of the updates, for an early shot of a block over its last.
     That is shot 2 in 8-8-8. Vanilla never learns that shot, so after measuring we took its 8."""

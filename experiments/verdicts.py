@@ -56,11 +56,12 @@ def paired(ours: Any, null: Any, *, style: str = ".2f") -> Estimate:
 
 
 def slope(groups: dict[float, Any]) -> Estimate:
-    """Of the least-squares line through every value of every group, against the group's key."""
-    x, y = np.array([(key, value) for key, values in groups.items() for value in values]).T
-    line, covariance = np.polyfit(x, y, 1, cov=True)
+    """Of the least-squares line through the groups' means, each with its own spread."""
+    x, means = np.array(list(groups)), list(map(mean, groups.values()))
+    pairs = list(zip((x - x.mean()) / (len(x) * x.var()), means, strict=True))
+    errors = [(w * w * variance, n) for w, each in pairs for variance, n in each.errors]
     return Estimate(
-        line[0], [(covariance[0, 0], len(x) - 2)], "; ".join(map(listed, groups.values()))
+        sum(w * each.value for w, each in pairs), errors, "; ".join(m.each for m in means)
     )
 
 
