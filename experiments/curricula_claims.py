@@ -336,7 +336,7 @@ def _() -> list[Part]:
 
 @claim(
     "Appendix B.1, Fig. 8",
-    "Within a block, later shots are learned sooner (seen in vanilla, at a shot chosen afterwards).",
+    "Within a block, later shots are learned sooner (seen in vanilla, at a shot chosen later).",
 )
 def _() -> list[Part]:
     """The base-2 logarithm of the updates, for an early shot of a block over its last.
