@@ -2485,7 +2485,6 @@ def test_the_tour_runs_in_a_real_kernel_and_finds_what_it_says(monkeypatch):
 
     shutil.copytree(ROOT / "pretrained", "pretrained")
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    monkeypatch.delenv("OMP_NUM_THREADS")
     stored, tour = (nbformat.read(ROOT / "docs/tour.ipynb", 4) for _ in range(2))
     nbclient.NotebookClient(tour, timeout=600, kernel_name="python3").execute()
     for notebook in (stored, tour):
