@@ -103,3 +103,21 @@ class Claim:
             return self.measure()
         except FileNotFoundError:  # one of its runs has no results
             return []
+
+
+@dataclass
+class Scorecard:
+    """One paper's claims, which are numbered as they come: T1, T2 and so on."""
+
+    letter: str
+    claims: dict[str, Claim] = field(default_factory=dict)
+
+    def claim(self, where: str, says: str, headline: str = "") -> Callable:
+        """Adds a claim. The function's docstring is printed as its method."""
+
+        def add(measure: Callable[[], list[Part]]) -> None:
+            method = " ".join((measure.__doc__ or "").split())
+            name = f"{self.letter}{len(self.claims) + 1}"
+            self.claims[name] = Claim(where, says, method, measure, headline)
+
+        return add
