@@ -128,6 +128,9 @@ for scale, count in SCALES.items():
 RUNS = {
     f"{name}-seed{seed}": (name, seed) for name, arm in ARMS.items() for seed in SEEDS[: arm.seeds]
 }
+# The runs whose QK circuits are kept. Seed 11's (2, free) is the odd one, and 13's is typical.
+DRAWN = {f"{name}-seed13" for name in ("free", "three", "three-from-diag", "three-from-free")}
+DRAWN |= {f"{a}-seed11" for a in ("free", "lin", "quad", "cube", "quad-from-lin", "cube-from-lin")}
 
 
 def tested_on(task: Task) -> Task:
@@ -232,8 +235,10 @@ def regression(run: Run, task: Task) -> Result:
     follows = {"x_i . x": alike, "y_i": ys, "y_i x_i . x": ys * alike}
     centred = [(v - v.mean(1, keepdim=True)).flatten() for v in (scores, *follows.values())]
     read = dict(gathered=seen[1, "z"][:, 0, 0], before=seen[0, "resid"][:, 0])
-    drift = transfer.drift(run)
+    drift, logged = transfer.drift(run), train.held_out(task, run.recipe.eval_size)
+    plateau = task.loss(formulas(logged)["mean(y) |x|^2"].view(-1, 1, 1), logged.y)
     return dict(
+        plateau=plateau.mean() / logged.y.square().mean(),  # on the log's own sequences
         errors=errors,
         sizes=sizes,
         median_error=(output - y).square().median(),
@@ -259,7 +264,7 @@ def make(name: str, runs: Path) -> Result:
     found["levels"] = train.baselines(task, train.held_out(task, run.recipe.eval_size))
     with torch.no_grad():
         found["final"] = train.evaluate(run.model, task, test) | train.baselines(task, test)
-        if seed == SEEDS[0] and not arm.startswith(("scale", "frozen", "unfrozen")):
+        if name in DRAWN:
             found["QK"] = transfer.position_block(run.model, test.x.shape[1])
         if isinstance(task, Regression):
             return found | regression(run, task)
