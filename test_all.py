@@ -41,7 +41,15 @@ import probe
 import tasks
 import train
 import transfer
-from experiments import claims, curricula, curricula_claims, verdicts
+from experiments import (
+    claims,
+    curricula,
+    curricula_claims,
+    study,
+    task_transfer,
+    transfer_claims,
+    verdicts,
+)
 from model import Config, Transformer
 from nanoicl import checks, flags, folder, keeper, logs, machine, muon, shortcuts
 from tasks import Batch, Markov, Modexp, Regression, Task, UserError, flag
@@ -2498,19 +2506,15 @@ def test_the_tour_runs_in_a_real_kernel_and_finds_what_it_says(monkeypatch):
 
 @posix
 @pytest.mark.slow
-@pytest.mark.parametrize("study", ["transfer", "pretrained"])
-def test_a_shell_study_runs_to_its_figures(study, run_cheaply):
+def test_the_shell_study_runs_to_its_figures(run_cheaply):
     """bash unrolls the loops, and hands each command back to us."""
     python = r'python() { printf "\t%s" "$@"; echo; };'
-    text = python + (ROOT / "experiments" / f"{study}.sh").read_text()
+    text = python + (ROOT / "experiments/pretrained.sh").read_text()
     for line in re.findall(
         "^\t(.*)", subprocess.check_output(["bash", "-c", text], text=True), re.M
     ):
         run_cheaply(*line.split("\t"))
-    shown = set(re.findall(r"figures/([\w-]+\.png)", (ROOT / "docs/transfer.md").read_text()))
-    shown = shown if study == "transfer" else {"adam.png", "pairs.png", "primes.png"}
-    assert shown
-    assert shown <= {path.name for path in Path("runs").glob("*.png")}
+    assert {"adam", "pairs", "primes"} <= {path.stem for path in Path("runs").glob("*.png")}
 
 
 def test_intervals_against_a_table_of_students_t():
@@ -2565,7 +2569,7 @@ def test_a_page_agrees_with_the_results(page):
 @as_shipped
 @pytest.mark.parametrize("name", [*curricula.CURRICULA, curricula.VANILLA])
 def test_the_results_are_those_of_the_shipped_models_and_the_default_recipe(name):
-    run, kept = train.read(curricula.RESULTS / f"{name}-seed1.pt"), curricula_claims.seeds(name)[0]
+    run, kept = train.read(study.RESULTS / f"{name}-seed1.pt"), curricula_claims.seeds(name)[0]
     assert run.recipe == fresh_run(run.task, seed=1).recipe
     batch = train.held_out(run.task, 200, "mismatch" if run.task.m else "test")
     found = train.evaluate(run.model, run.task, batch)["accuracy_by_shot"]
@@ -2573,21 +2577,71 @@ def test_the_results_are_those_of_the_shipped_models_and_the_default_recipe(name
 
 
 @pytest.mark.slow
-def test_the_curricula_study_runs_to_its_figures(run_cheaply, monkeypatch):
-    for name, value in dict(RESULTS=Path("results"), SIZE=60, FIT=60).items():
-        monkeypatch.setattr(curricula, name, value)
-    curricula.main("4-4-16-seed1 p37-0-*")
-    for name in ("4-4-16-seed1", "p37-0-0-24"):
-        made = json.loads(Path(f"results/{name}.json").read_text())
-        assert set(made) >= {"log", "test", "hard"}
-    made = json.loads(Path("results/4-4-16-seed1.json").read_text())
-    assert made.keys() == curricula_claims.result("4-4-16-seed1").keys()
-    assert "none of the runs" in refusal(curricula.main, ["5-5-14*"])
+@pytest.mark.parametrize(
+    ("script", "runs"),
+    [
+        (curricula, "4-4-16-seed1 p83-10-*"),
+        (task_transfer, "[!ps]*-seed11 paper-graft-* scale1*11"),
+    ],
+)
+def test_a_study_makes_results_like_the_shipped_ones(script, runs, run_cheaply, monkeypatch):
+    monkeypatch.setattr(study, "RESULTS", Path("results"))
+    for name in ("SIZE", "FIT"):
+        monkeypatch.setattr(script, name, 60, raising=False)
+    script.main(runs)
+    paths = list(Path("results").glob("*.json"))
+    assert len(paths) > 1
+    for path in paths:
+        made, shipped = (json.loads(p.read_text()) for p in (path, ROOT / "experiments" / path))
+        assert made.keys() == shipped.keys()
+        assert all(made["settings"][key] == shipped["settings"][key] for key in ("task", "model"))
+    assert "none of the runs" in refusal(script.main, ["5-5-14*"])
+
+
+@pytest.mark.slow
+def test_every_figure_of_the_results_draws_and_is_on_a_page():
+    text = "".join((ROOT / page).read_text("utf-8") for page in claims.PAGES)
     for figure in claims.FIGURES:
         plots.figure(figure())
-        assert (
-            f"{figure.__name__.replace('_', '-')}.png" in (ROOT / "docs/curricula.md").read_text()
-        )
+        assert f"figures/{figure.__name__.replace('_', '-')}.png" in text
+
+
+def test_a_run_is_timed_between_its_evaluations():
+    run = dict(log=dict(step=[0, 100, 200, 300], loss=[2.0, 1.0, 0.6, 0.9]))
+    found = [transfer_claims.updates_to(run, goal) for goal in (1.0, 0.9, 0.5, 3)]
+    assert found == pytest.approx([100, 125, 300, 1])
+    assert transfer_claims.doublings([800, 400, 7], [100, 100]).value == pytest.approx(2.5)
+
+
+def test_a_mix_of_markov_chains_scores_each_sequence_at_its_own_query():
+    mixed, tasks_ = task_transfer.Mixed("markov"), (Markov(n=2), Markov(n=3))
+    batch = mixed.sample(rng(), 2000)
+    assert batch.at.tolist() == [41, 42]
+    assert batch.y.sum((1, 2)) == pytest.approx(np.ones(2000), abs=1e-5)
+    for shot, task in enumerate(tasks_):
+        own = batch.take(batch.y[:, shot].sum(1) > 0)
+        assert len(own.x) == pytest.approx(1000, abs=100)
+        own.x = own.x[:, : 42 + shot]
+        losses = mixed.loss(task.ideal(own).repeat(1, 2, 1), own.y).mean(0)
+        alone = train.baselines(task, train.held_out(task, 2000))["ideal_loss"]
+        assert (losses[shot], losses[1 - shot]) == pytest.approx((alone, 0), abs=0.05)
+    assert torch.equal(train.held_out(mixed, 9).x, train.held_out(Markov(n=3), 9).x)
+
+
+def test_a_mix_of_regressions_keeps_each_answer_with_its_examples():
+    batch = task_transfer.Mixed("regression").sample(rng(), 400)
+    x, y = batch.x[:, 0::2], torch.cat([batch.x[:, 1::2, :1], batch.y], 1)
+    linear = (x @ torch.linalg.lstsq(x, y).solution - y).abs().amax((1, 2)) < 1e-3
+    assert torch.equal(linear, (y < 0).any(1)[:, 0])
+    assert linear.sum() == pytest.approx(200, abs=40)
+
+
+def test_the_formulas_have_the_losses_that_algebra_gives():
+    """One gradient step of the best size leaves (d + 1) / (N + d + 1) of the loss."""
+    batch = train.held_out(Regression(), 20_000)
+    y, found = batch.y.flatten(), task_transfer.formulas(batch)
+    losses = [float((answer - y).square().mean() / y.square().mean()) for answer in found.values()]
+    assert losses == pytest.approx([1, 4 / 24, 0], abs=0.01)
 
 
 @posix

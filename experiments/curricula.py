@@ -6,8 +6,6 @@
 claims.py turns the results into verdicts and figures. To repeat a run, delete its results.
 """
 
-import fnmatch
-import json
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -21,12 +19,11 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 import probe
 import train
 import transfer
+from experiments import study
 from model import Transformer
-from nanoicl.flags import Parser, UserError, script, user_path
+from nanoicl.flags import script
 from tasks import Array, Batch, Modexp
 
-ROOT = Path(__file__).parent.parent
-RESULTS = ROOT / "experiments/results"
 CURRICULA, VANILLA = ["11-11-2", "10-10-4", "8-8-8", "6-6-12", "4-4-16"], "0-0-24"
 SEEDS = [1, 2, 3]  # the model and the optimiser were tuned on other seeds
 SIZE, FIT = 2000, 8000  # sequences that score a measure, and that fit a probe
@@ -41,6 +38,8 @@ for name in ("10-10-4", VANILLA):  # with one seed: a control for length, and Ap
     RUNS[f"equal-{name}"] = dict(curriculum=name), dict(seed=1, steps=10_000)
     RUNS |= {f"p{p}-{name}": (dict(curriculum=name, p=p), dict(seed=1)) for p in (37, 41, 83)}
     RUNS[f"pairs16-{name}"] = dict(curriculum=name, hard_pairs=16), dict(seed=1)
+for p in (37, 41):  # a small prime is learned sooner
+    RUNS[f"p{p}-{VANILLA}"][1]["steps"] = 8000
 # A control for depth, which needs no training: the four-layer models of pretrained/.
 RUNS |= {f"pretrained-{name}": (dict(curriculum=name), {}) for name in [*CURRICULA, VANILLA]}
 
@@ -143,34 +142,20 @@ def measure(run: train.Run, task: Modexp, seed: int | None) -> dict[str, Any]:
     return found
 
 
-def rounded(value: Any) -> Any:
-    array = np.asarray(value)
-    return (array.astype(float).round(4) if array.dtype.kind == "f" else array).tolist()
+def make(name: str, runs: Path) -> study.Result:
+    fields, settings = RUNS[name]
+    task, seed = Modexp(**fields), settings["seed"] if "-seed" in name else None
+    if name.startswith("pretrained"):
+        run = train.read(study.ROOT / "pretrained" / f"modexp-{task.curriculum}.pt")
+    else:
+        save = study.RESULTS / f"{name}.pt" if seed == SEEDS[0] else None
+        run = train.fit(task, out=runs / f"modexp-{name}", save=save, **settings)
+    return dict(settings=run.settings(), log=run.rows) | measure(run, task, seed)
 
 
 @script
 def main(argv: list[str]) -> None:
-    parser = Parser("Train and measure the models of docs/curricula.md.", "[RUN...] [flags]")
-    parser.add_argument("only", nargs="*", default=["*"], help="runs, as in '4-4-16-*' [all]")
-    parser.add_argument("--runs", type=user_path, default="runs", help="for the run folders")
-    args = parser.parse_args(argv)
-    if odd := [pattern for pattern in args.only if not fnmatch.filter(RUNS, pattern)]:
-        raise UserError(f"{odd[0]} fits none of the runs: {', '.join(RUNS)}")
-    RESULTS.mkdir(exist_ok=True)
-    for name in [name for pattern in args.only for name in fnmatch.filter(RUNS, pattern)]:
-        if (path := RESULTS / f"{name}.json").exists():
-            continue
-        fields, settings = RUNS[name]
-        task, seed = Modexp(**fields), settings["seed"] if "-seed" in name else None
-        if name.startswith("pretrained"):
-            run = train.read(ROOT / "pretrained" / f"modexp-{task.curriculum}.pt")
-        else:
-            save = path.with_suffix(".pt") if seed == SEEDS[0] else None
-            run = train.fit(task, out=args.runs / f"modexp-{name}", save=save, **settings)
-        found = measure(run, task, seed)
-        kept = dict(settings=run.settings(), torch=torch.__version__, log=run.rows)
-        path.write_text(json.dumps(kept | found, default=rounded, separators=(",", ":")) + "\n")
-        print(f"Wrote {path}")
+    study.fill(argv, RUNS, make)
 
 
 if __name__ == "__main__":

@@ -1,36 +1,20 @@
 """The claims of Curricula. Their rules were fixed before measuring, except where one says not."""
 
-import json
 from collections.abc import Callable
-from functools import cache, partial
-from typing import Any
+from functools import partial
 
 import numpy as np
 
-from experiments.curricula import CURRICULA, RESULTS, SEEDS, VANILLA
-from experiments.verdicts import Claim, Estimate, Part, mean, paired, slope
+from experiments.curricula import CURRICULA, SEEDS, VANILLA
+from experiments.study import Result, result
+from experiments.verdicts import Estimate, Part, Scorecard, mean, paired, slope
 
-Result = dict[str, Any]  # what curricula.py keeps of one run
+CLAIMS = Scorecard("C")
+claim = CLAIMS.claim
 SHORT, LONG, LATENTS = CURRICULA[:3], CURRICULA[3:], ("inner", "b")
-CLAIMS: list[Claim] = []
-
-
-def claim(where: str, says: str, headline: str = "") -> Callable:
-    """Adds a claim to the scorecard. The function's docstring is printed as its method."""
-
-    def add(measure: Callable[[], list[Part]]) -> None:
-        method = " ".join((measure.__doc__ or "").split())
-        CLAIMS.append(Claim(where, says, method, measure, headline))
-
-    return add
 
 
 # Reading the results -----------------------------------------------------------------------------
-
-
-@cache
-def result(name: str) -> Result:
-    return json.loads((RESULTS / f"{name}.json").read_text())
 
 
 def seeds(curriculum: str) -> list[Result]:

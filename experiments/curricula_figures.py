@@ -8,7 +8,8 @@ import numpy as np
 import plots
 from experiments import curricula_claims as read
 from experiments.curricula import CURRICULA, SEEDS, VANILLA
-from experiments.curricula_claims import LATENTS, Result, result, seeds, zero
+from experiments.curricula_claims import LATENTS, seeds, zero
+from experiments.study import Result, result
 from experiments.verdicts import listed
 from plots import Panel
 from tasks import Modexp
@@ -236,5 +237,18 @@ def patch() -> list[list[Panel]]:
     return [[panel(value, seed) for seed in SEEDS] for value in "ab"]
 
 
+def primes() -> list[list[Panel]]:
+    def panel(p: int, where: str) -> Panel:
+        ours, vanilla = (result(f"p{p}-{c}") for c in ("10-10-4", VANILLA))
+        series = {
+            "10-10-4": [hard_errors(ours, 20)],
+            "vanilla": [hard_errors(vanilla, 8)],
+            "ideal without subtasks": [hard_errors(vanilla, 8, "ideal_errors")],
+        }
+        return lines(f"P = {p}: errors when {where}", "shot", "share of answers wrong", series)
+
+    return [[panel(83, "a = 42"), panel(37, "x is 0 or 1"), panel(41, "x is 0 or 1")]]
+
+
 TABLES = [behaviour, inside, nulls, recovery]
-FIGURES = [zero_shot, decode, graded, mismatch, order, stages, attention, patch]
+FIGURES = [zero_shot, decode, graded, mismatch, order, stages, attention, patch, primes]

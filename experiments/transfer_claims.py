@@ -150,8 +150,9 @@ def _() -> list[Part]:
 
 @claim(
     "Sec. 3.2, Fig. 2",
-    "So does starting from (2, free).",
-    "So does one with the wrong parents.",
+    "So does starting from (2, free), against the same baseline.",
+    "A 2-gram model with the wrong parents shortens the plateau of a tuned baseline. (It fails"
+    " narrowly, at one threshold of three.)",
 )
 def _() -> list[Part]:
     """The same."""
@@ -161,7 +162,7 @@ def _() -> list[Part]:
 @claim(
     "Sec. 3.2, Fig. 2; our setting",
     "From small initial weights, (2, diag) shortens the plateau.",
-    "The right parent helps when the initial weights are small.",
+    "The right parent also helps when the initial weights are small.",
 )
 def _() -> list[Part]:
     """The same, with an initial scale of 0.25. The paper does not state its own."""
@@ -211,7 +212,7 @@ def _() -> list[Part]:
 @claim(
     "Takeaway 1",
     "The second layer's induction circuit stays unchanged.",
-    "That circuit stays unchanged.",
+    "The induction circuit stays unchanged. (It keeps its direction, and cannot be put back.)",
 )
 def _() -> list[Part]:
     """Three tests of function. The composed match on the first parent should keep its direction:
@@ -367,7 +368,7 @@ def _() -> list[Part]:
 @claim(
     "Sec. 1; our test",
     "Training on both tasks together is worse than training on them in order.",
-    "Training on both tasks together is worse than in order.",
+    "Training on both tasks together is worse than in order (shown for regression only).",
 )
 def _() -> list[Part]:
     """The final loss on the hard task after 24,000 updates on an even mix, less that after 12,000

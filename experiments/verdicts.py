@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -98,11 +99,16 @@ class Claim:
     measure: Callable[[], list[Part]]
     headline: str = ""  # a few words for the README, if it belongs there
 
+    @cached_property
     def parts(self) -> list[Part]:
         try:
             return self.measure()
         except FileNotFoundError:  # one of its runs has no results
             return []
+
+    @property
+    def verdict(self) -> str:
+        return verdict([part.outcome for part in self.parts])
 
 
 @dataclass
