@@ -152,7 +152,7 @@ def _() -> list[Part]:
     "Sec. 3.2, Fig. 2",
     "So does starting from (2, free), against the same baseline.",
     "A 2-gram model with the wrong parents shortens the plateau of a tuned baseline. (It fails"
-    " narrowly, at one threshold of three.)",
+    " narrowly. With the paper's settings, one seed gains 5 times.)",
 )
 def _() -> list[Part]:
     """The same."""
@@ -188,7 +188,7 @@ def _() -> list[Part]:
     ]
 
 
-@claim("Takeaway 1, Fig. 2", "The grafted model adapts 10 times faster than (2, free) alone.")
+@claim("Takeaway 1, Fig. 2", "A graft adapts 10 times faster than (2, free) alone (tested at 5).")
 def _() -> list[Part]:
     """The base-2 logarithm of the ungrafted model's updates over the grafted one's. We ask that it
     is faster, and then for half of the paper's factor."""
@@ -212,7 +212,7 @@ def _() -> list[Part]:
 @claim(
     "Takeaway 1",
     "The second layer's induction circuit stays unchanged.",
-    "The induction circuit stays unchanged. (It keeps its direction, and cannot be put back.)",
+    "The induction circuit stays unchanged. (It mostly keeps its direction, but does change.)",
 )
 def _() -> list[Part]:
     """Three tests of function. The composed match on the first parent should keep its direction:
@@ -234,7 +234,7 @@ def _() -> list[Part]:
     return parts
 
 
-@claim("Takeaway 2, Fig. 2", "(2, diag) gets there 2 times sooner than (2, free).")
+@claim("Takeaway 2, Fig. 2", "(2, diag) gets there 2 times sooner than (2, free) (tested at 1.5).")
 def _() -> list[Part]:
     """The speed-up of one fine-tune over the other, in doublings. We ask that it is faster, and
     then for 1.5 times."""
@@ -274,7 +274,8 @@ def _() -> list[Part]:
 @claim(
     "Secs. 4.1 and 4.2, Fig. 3",
     "Lin learns the copying head, quad and cube do not, and the fine-tunes keep it.",
-    "Linear regression builds a copying head, which the harder tasks keep and do not find alone.",
+    "Linear regression builds a copying head. The harder tasks keep it, and do not find it alone in"
+    " 12,000 updates.",
 )
 def _() -> list[Part]:
     """The share of a y's attention that lands on its x. Equal attention would give 0.09."""
@@ -283,7 +284,7 @@ def _() -> list[Part]:
     return [Part(arm, mean(on_parent(arm)), "above", 0.9) for arm in have] + lack
 
 
-@claim("Sec. 4.1, Fig. 3", "The copying entries of lin's QK circuit approach 40 (at our budget).")
+@claim("Sec. 4.1, Fig. 3", "The copying entries of lin's QK circuit approach 40.")
 def _() -> list[Part]:
     """Their mean. We ask for half of the paper's value."""
     return [Part("lin", mean(each("lin", lambda run: run["copying_entry"]), ".1f"), "above", 20)]
@@ -313,7 +314,7 @@ def _() -> list[Part]:
 @claim(
     "Sec. 4.2, Fig. 4",
     "The fine-tunes end far below quad and cube from scratch.",
-    "Quadratic and cubic regression end far better after linear regression.",
+    "Quadratic and cubic regression end far better after linear regression, at that budget.",
 )
 def _() -> list[Part]:
     """The relative loss less scratch's, on 40,000 sequences for quad and 200,000 for cube. The
@@ -342,16 +343,19 @@ def _() -> list[Part]:
     ]
 
 
-@claim("Takeaway 3, Fig. 4", "The second FFN's norm moves by over 50% in the fine-tunes.")
+@claim("Takeaway 3, Fig. 4", "Fine-tunes move the second FFN's norm by over 50%, unlike scratch.")
 def _() -> list[Part]:
     """The change in Eq. C.3, as a share of its random start. The fine-tunes inherit lin's change,
-    so the null is lin."""
+    so the null is lin. We added the last part of each link after measuring: what fine-tuning
+    itself adds, less what scratch does."""
     parts = []
     for link in HARD:
         change = norm_change(f"{link}-from-lin")
         parts.append(Part(link, mean(change), "above", 0.5))
         over = side_by_side(change, norm_change("lin"), ".2f")
         parts.append(Part(f"{link}, less lin's", over, "above", 0))
+        own = side_by_side(np.subtract(change, norm_change("lin")), norm_change(link), ".2f")
+        parts.append(Part(f"{link}, its own less scratch's", own, "above", 0))
     return parts
 
 
@@ -368,7 +372,7 @@ def _() -> list[Part]:
 @claim(
     "Sec. 1; our test",
     "Training on both tasks together is worse than training on them in order.",
-    "Training on both tasks together is worse than in order (shown for regression only).",
+    "Training on both tasks together is worse than in order (in regression, losses unweighted).",
 )
 def _() -> list[Part]:
     """The final loss on the hard task after 24,000 updates on an even mix, less that after 12,000
