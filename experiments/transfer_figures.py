@@ -171,7 +171,7 @@ def fig1() -> list[list[Panel]]:
 
 def fig2_curves() -> list[list[Panel]]:
     def panel(key: str, ylabel: str, **more: Any) -> Panel:
-        series = {}
+        series: dict[str, list] = {}
         for name, arm in STARTS.items():
             runs = seeds(arm, whole=True) or seeds(arm)
             series |= drawn_on({name: [curve(run, key) for run in runs]})
