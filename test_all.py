@@ -1614,7 +1614,9 @@ def test_a_long_log_is_saved_in_proportion(monkeypatch):
     assert written[-1] == 100_040
 
 
-def test_ctrl_c_acts_at_once_before_the_first_update(monkeypatch):
+def test_ctrl_c_acts_at_once_before_the_first_update(monkeypatch, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # `pytest &` ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     monkeypatch.setattr(train, "evaluate", lambda *_: signal.raise_signal(signal.SIGINT))
     assert refusal(tiny, "--out a") == "interrupted"
 
@@ -2514,7 +2516,7 @@ def test_the_shell_study_runs_to_its_figures(run_cheaply):
         "^\t(.*)", subprocess.check_output(["bash", "-c", text], text=True), re.M
     ):
         run_cheaply(*line.split("\t"))
-    assert {"adam", "pairs", "primes"} <= {path.stem for path in Path("runs").glob("*.png")}
+    assert {"adam", "pairs"} <= {path.stem for path in Path("runs").glob("*.png")}
 
 
 def test_intervals_against_a_table_of_students_t():

@@ -22,14 +22,11 @@ train "${adam[@]}" --curriculum 10-10-4 --steps 10000 --out runs/adam-10-10-4
 train "${adam[@]}" --curriculum 4-4-16 --steps 20000 --out runs/adam-4-4-16
 python plots.py runs/adam-{10-10-4,4-4-16} --only '*by shot' --out runs/adam.png
 
-echo "==== Fewer pairs with a = 30, and other primes"
+echo "==== Fewer pairs with a = 30"
 for c in 10-10-4 0-0-24; do
     for k in 4 16; do train --curriculum $c --hard-pairs $k --out runs/pairs$k-$c; done
-    for p in 37 41; do train --curriculum $c --p $p --steps 6000 --out runs/p$p-$c; done
 done
 pairs=({runs/pairs4,runs/pairs16,$m}-{10-10-4,0-0-24})
 python probe.py shots "${pairs[@]}" --where a=30 --size 20000 --last 1 --out runs/pairs-all.png
 python probe.py shots "${pairs[@]}" --where a=30,x=0 --size 20000 --last 4 --out runs/pairs-x0.png
 python plots.py runs/pairs-all.json --only 'share*' --line a=30 --out runs/pairs.png
-python probe.py shots runs/p{37,41}-{10-10-4,0-0-24} --where x=0-1 --last 4 --out runs/p-all.png
-python plots.py runs/p-all.json --only 'share*' --line x=0-1 --out runs/primes.png
