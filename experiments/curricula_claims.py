@@ -357,6 +357,7 @@ def _() -> list[Part]:
     "16 training pairs with a = 30 are enough for a curriculum, and vanilla does worse (one seed).",
 )
 def _() -> list[Part]:
-    """The error rate of 10-10-4 at the last shot, alone and less vanilla's."""
+    """The error rate of 10-10-4 at the last shot, alone and less vanilla's. The first row lists
+    the held-out pairs, and not seeds."""
     [rates] = error_rates([result("pairs16-10-10-4")], slice(-1, None))
     return [Part("10-10-4", mean(rates), "below", 0.05), one_seed("pairs16", 1)]
