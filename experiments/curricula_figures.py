@@ -123,8 +123,12 @@ def hard_errors(run: Result, first: int, of: str = "errors") -> tuple:
 
 def drawn_on(series: dict[str, list]) -> dict[str, list]:
     """Keep each run at its last value, or the median would jump wherever a seed stops."""
-    end = max(x[-1] for runs in series.values() for x, _ in runs)
-    return {name: [([*x, end], [*y, y[-1]]) for x, y in runs] for name, runs in series.items()}
+
+    def to_the_longest(runs: list) -> list:
+        end = max(x[-1] for x, _ in runs)
+        return [([*x, end], [*y, y[-1]]) for x, y in runs]
+
+    return {name: to_the_longest(runs) for name, runs in series.items()}
 
 
 def zero_shot() -> list[list[Panel]]:

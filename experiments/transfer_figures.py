@@ -11,7 +11,7 @@ from experiments import transfer_claims as read
 from experiments.curricula_figures import drawn_on, lines
 from experiments.study import Result, result
 from experiments.task_transfer import FREE, SCALES, SHARES
-from experiments.transfer_claims import HARD, each, seeds
+from experiments.transfer_claims import each, seeds
 from experiments.verdicts import Estimate, listed, mean
 from plots import Panel
 
@@ -171,11 +171,11 @@ def fig1() -> list[list[Panel]]:
 
 def fig2_curves() -> list[list[Panel]]:
     def panel(key: str, ylabel: str, **more: Any) -> Panel:
-        series: dict[str, list] = {}
-        for name, arm in STARTS.items():
-            runs = seeds(arm, whole=True) or seeds(arm)
-            series |= drawn_on({name: [curve(run, key) for run in runs]})
-        return lines(f"(3, diag): the {ylabel}", "updates", ylabel, series, **more)
+        series = {
+            name: [curve(run, key) for run in seeds(arm, whole=True) or seeds(arm)]
+            for name, arm in STARTS.items()
+        }
+        return lines(f"(3, diag): the {ylabel}", "updates", ylabel, drawn_on(series), **more)
 
     chance, ideal = seeds("three")[0]["levels"].values()
     loss = panel("loss", "loss", levels=dict(chance=chance, ideal=ideal), limits=(0.72, 1.15))
@@ -240,7 +240,7 @@ def fig4() -> list[list[Panel]]:
     norms = {words(arm): [run["norm"] for run in seeds(arm)] for arm in MODELS}
     plateau = {"c mean(y) |x|^2": seeds("quad")[0]["plateau"]}
     norm = lines("The second FFN's norm (Eq. C.3)", "updates", "over a random one's", norms)
-    return [[losses("quad", **plateau), losses(HARD[1]), norm]]
+    return [[losses("quad", **plateau), losses("cube"), norm]]
 
 
 TABLES = [speed_ups, paper_budget, frozen, regressions, formulas, gathering, together]
