@@ -314,7 +314,7 @@ def _() -> list[Part]:
 @claim(
     "Sec. 4.2, Fig. 4",
     "The fine-tunes end far below quad and cube from scratch.",
-    "Quadratic and cubic regression end far better after linear regression, at that budget.",
+    "Quadratic and cubic regression end far better after linear regression (12,000 updates).",
 )
 def _() -> list[Part]:
     """The relative loss less scratch's, on 40,000 sequences for quad and 200,000 for cube. The
