@@ -42,6 +42,14 @@ for p in (37, 41):  # a small prime is learned sooner
     RUNS[f"p{p}-{VANILLA}"][1]["steps"] = 8000
 # A control for depth, which needs no training: the four-layer models of pretrained/.
 RUNS |= {f"pretrained-{name}": (dict(curriculum=name), {}) for name in [*CURRICULA, VANILLA]}
+# The arm that decides: the paper's depth and a plain ReLU, in the order in which it is trained.
+DEEP = dict(layers=8, squared_relu=False, steps=16_000)
+ORDER = [(c, seed) for seed in SEEDS for c in ("10-10-4", VANILLA)] + [("4-4-16", s) for s in SEEDS]
+ORDER += [(c, seed) for seed in (4, 5) for c in ("10-10-4", VANILLA)]
+ORDER += [(c, seed) for seed in SEEDS for c in ("11-11-2", "8-8-8", "6-6-12")]
+for name, seed in ORDER:
+    how = DEEP | dict(seed=seed, stop_at_goal=name != VANILLA)
+    RUNS[f"deep-{name}-seed{seed}"] = dict(curriculum=name), how
 
 
 def at_shots(batch: Batch, shots: list[int]) -> Batch:

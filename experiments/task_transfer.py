@@ -128,9 +128,19 @@ for scale, count in SCALES.items():
 RUNS = {
     f"{name}-seed{seed}": (name, seed) for name, arm in ARMS.items() for seed in SEEDS[: arm.seeds]
 }
+# The arms that decide: the paper's own settings, on seeds that nothing else has used.
+OWN_SEEDS, FIFTY = [21, 22, 23, 24, 25], dict(steps=6400)  # 50 of the paper's steps
+for name in [*list(ARMS)[:10], "lin", "quad", "cube", "quad-from-lin", "cube-from-lin"]:
+    arm = ARMS[name]
+    settings = arm.settings | PAPER | (FIFTY if "steps" in arm.settings else {})
+    settings |= dict(eval_every=32) if name.startswith("graft") else {}
+    count, source = 5 if isinstance(arm.task, Markov) else 3, arm.source and f"own-{arm.source}"
+    ARMS[f"own-{name}"] = Arm(arm.task, count, source, settings, arm.whole, arm.reset)
+    RUNS |= {f"own-{name}-seed{seed}": (f"own-{name}", seed) for seed in OWN_SEEDS[:count]}
 # The runs whose QK circuits are kept. Seed 11's (2, free) is the odd one, and 13's is typical.
 DRAWN = {f"{name}-seed13" for name in ("free", "three", "three-from-diag", "three-from-free")}
 DRAWN |= {f"{a}-seed11" for a in ("free", "lin", "quad", "cube", "quad-from-lin", "cube-from-lin")}
+DRAWN |= {name for name in RUNS if name.endswith("seed21") and ARMS[RUNS[name][0]].reset is None}
 
 
 def tested_on(task: Task) -> Task:
@@ -145,7 +155,9 @@ def trained(name: str, seed: int, runs: Path) -> Run:
         init = transfer.graft(init, task, reset=arm.reset)
     size, every = (500, 100) if isinstance(task, Markov) else (2000, 200)
     settings: dict[str, Any] = dict(eval_size=size, eval_every=every) | arm.settings
-    if seed not in SEEDS[: arm.whole]:  # the learning rate still follows the whole run's schedule
+    if (
+        seed not in SEEDS[: arm.whole] + OWN_SEEDS[: arm.whole]
+    ):  # the learning rate still follows the whole run's schedule
         chance, ideal = train.baselines(task, train.held_out(task, size)).values()
         goal = f"loss={chance - max(SHARES) * (chance - ideal) - 0.001:.3f}"
         settings |= dict(train_goal=goal, stop_at_goal=True)
@@ -270,7 +282,7 @@ def make(name: str, runs: Path) -> Result:
             return found | regression(run, task)
         if task == FREE:
             found |= first_layer(run, test)
-        if arm.startswith("three"):
+        if arm.removeprefix("own-").startswith("three"):
             found |= second_layer(run, test)
     return found
 
