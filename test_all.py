@@ -2261,6 +2261,7 @@ RELEASE = json.loads((ROOT / ".ci/release-1/release.json").read_text())
 @pytest.fixture
 def released_files():
     shutil.copytree(ROOT / ".ci/release-1", ".", dirs_exist_ok=True)
+    shutil.unpack_archive("compared.zip")  # its paths are too long for a checkout on Windows
 
 
 @pytest.mark.parametrize("name", RELEASE["names"])
