@@ -1,7 +1,7 @@
 """The transformers of the README's two papers, Transfer and Curricula, from one set of classes.
 
     model = Transformer(Config("onehot", d_in=3, d_out=3, positions=44, layers=2, heads=2))
-    logits = model([[0, 1, 2, 0]])
+    logits = model([[0, 1, 2, 0]])  # an ordinary torch module, which any training loop can train
 
                  "onehot": Transfer, Def. 2.1          "standard": Curricula, Sec. 2.2
     embedding    input beside a one-hot position       learned, plus a sinusoid
@@ -50,12 +50,12 @@ class Config:
     """The model. A field that you add here becomes a flag of train.py."""
 
     arch: str = flag("standard", "Transfer's model, or Curricula's", choices="onehot standard")
-    d_in: int = not_a_flag(0)  # size of the vocabulary, or of an input vector
-    d_out: int = not_a_flag(0)
-    positions: int = not_a_flag(0)  # the longest input. train.py takes these three from the task.
+    d_in: int = not_a_flag(3)  # size of the vocabulary, or of an input vector
+    d_out: int = not_a_flag(3)
+    positions: int = not_a_flag(44)  # the longest input. These three are a task's `shape`.
     layers: int = flag(2, "blocks", 1, 128)
     heads: int = flag(2, "attention heads in a block", 1, 128)
-    width: int = flag(0, "residual width of a standard model", 0, 4096)
+    width: int = flag(0, "residual width of a standard model; 0 for 32 a head", 0, 4096)
     mlp: int = flag(0, "MLP width over residual width; 0 for none", 0, 64)
     init_scale: float = flag(1.0, "multiplies the random initial matrices", 1e-6, 100)
     # The next four shorten a standard model's plateaus. Neither paper has them.
@@ -70,7 +70,7 @@ class Config:
 
     @property
     def d_model(self) -> int:
-        return self.width if self.standard else self.d_in + self.positions
+        return (self.width or 32 * self.heads) if self.standard else self.d_in + self.positions
 
     @property
     def d_head(self) -> int:
@@ -100,20 +100,23 @@ class Transformer(nn.Module):
         if hook is not no_hook:  # so that it may return nothing
             hook = checks.forgiving(hook, len(self.blocks))
         h = self.embed(x)  # (B, T, D)
-        for block in self.blocks:
-            h = block(h, at if block is self.blocks[-1] else EVERYWHERE, hook)
+        *earlier, last = self.blocks
+        for block in earlier:
+            h = block(h, EVERYWHERE, hook)
+        h = last(h, at, hook)  # (B, A, D)
         return self.norm(h) @ self.unembed
 
     @torch.no_grad()
     def adjust_init(self) -> None:
         """Two ways to make the loss fall sooner, in neither paper: see docs/departures.md."""
         config = self.config
-        for weight in (*self.blocks.parameters(), self.unembed):
-            weight.mul_(config.init_scale)
+        for name, weight in self.named_parameters():
+            if weight.ndim > 1 and not name.startswith("embed."):  # every matrix but the embedding
+                weight.mul_(config.init_scale)
         if config.standard and config.nearby:
             # The first quarter of the sinusoids turn so fast that only neighbours have them alike.
             # Keep the inputs off those, and let the first layer's queries and keys compare them.
-            fast = config.width // 4
+            fast = config.d_model // 4
             self.embed.table[:, :fast] = 0
             for weight in (self.blocks[0].attn.Q, self.blocks[0].attn.K):
                 weight[:, :fast] += config.nearby * torch.eye(fast, config.d_head)
@@ -127,8 +130,8 @@ class Embedding(nn.Module):
     def __init__(self, config: Config):
         super().__init__()
         if config.standard:
-            self.table = nn.Parameter(torch.randn(config.d_in, config.width))
-            position = sinusoid(config.positions, config.width)
+            self.table = nn.Parameter(torch.randn(config.d_in, config.d_model))
+            position = sinusoid(config.positions, config.d_model)
         else:  # fixed: the first d_in coordinates hold the input, the others its position
             identity = torch.eye(config.d_model)
             self.register_buffer("table", identity[: config.d_in], persistent=False)
@@ -138,7 +141,7 @@ class Embedding(nn.Module):
         self.previous = nn.Parameter(torch.randn_like(self.table)) if smear else None
 
     def forward(self, x: Tensor) -> Tensor:
-        x = checks.model_input(x, self.table, len(self.position))  # a list becomes a tensor
+        x = checks.model_input(x, self.table, len(self.position))  # as a tensor, on our device
         look_up = torch.matmul if x.is_floating_point() else F.embedding
         h = look_up(x, self.table) + self.position[: x.shape[1]]
         if self.previous is not None:
@@ -226,7 +229,7 @@ def matrix(*shape: int) -> nn.Parameter:
 
 def norm(config: Config, width: int = 0) -> nn.Module:
     """No learned gain: the matrix that follows can do its job, so W_QK and W_OV tell it all."""
-    layer_norm = nn.LayerNorm(width or config.width, elementwise_affine=False)
+    layer_norm = nn.LayerNorm(width or config.d_model, elementwise_affine=False)
     return layer_norm if config.standard else nn.Identity()
 
 

@@ -22,8 +22,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.animation import PillowWriter
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure  # not pyplot, which would look for a display
 from matplotlib.ticker import MaxNLocator
 
@@ -38,21 +40,25 @@ COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 MODEL_COLOURS = [*COLOURS, "#882255", "#999933", "#332288", "#8C510A"]
 NULLS = dict(ideal="--", chance=":", majority=":", shuffled="-.", untrained="--", random=":")
 DPI = 160
+IN_CONTEXT = dict(xlabel="examples in the context", says="Does the loss fall as the context grows?")
 
 
 # The kinds of panel ------------------------------------------------------------------------------
 
 
 def lines(ax: Axes, panel: Panel, styles: Styles) -> None:
-    """Each of the "series" has an (x, y) per seed: their median is drawn, their range shaded."""
+    """Each of the "series" has an (x, y) per seed: a thin line each, and a thick median."""
     for name, seeds in panel["series"].items():
         x = np.unique(np.concatenate([xs for xs, _ in seeds]))
         y = np.ma.masked_invalid([np.interp(x, xs, ys, np.nan, np.nan) for xs, ys in seeds])
         label = f"{name} ({len(seeds)} seeds)" if len(seeds) > 1 else name
         ax.plot(x, np.ma.median(y, 0), marker="o" * (len(x) < 10), label=label, **styles[name])
         margin = np.array(panel.get("margins", {}).get(name, 0))  # of a 95% interval
-        low, high = y.min(0) - margin, y.max(0) + margin
+        band = y if len(seeds) > 10 else np.ma.median(y, 0)[None]  # of many seeds, their range
+        low, high = band.min(0) - margin, band.max(0) + margin
         ax.fill_between(x, low, high, color=styles[name]["color"], alpha=0.2, lw=0)
+        for xs, ys in seeds if 1 < len(seeds) <= 10 else []:
+            ax.plot(xs, ys, marker="." * (len(xs) == 1), lw=0.6, alpha=0.5, **styles[name])
         if (x % 1 == 0).all():
             ax.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
     for name, level in panel.get("levels", {}).items():
@@ -66,10 +72,30 @@ def lines(ax: Axes, panel: Panel, styles: Styles) -> None:
         ax.set_xlim(left=0)
         ax.axvline(panel["now"], color=COLOURS[1], lw=2)
     ax.margins(y=0.1)
-    if not any(np.any(ys) for seeds in panel["series"].values() for _, ys in seeds):
+    if panel["series"] and not any(
+        np.any(y) for seeds in panel["series"].values() for _, y in seeds
+    ):
         ax.update_datalim([(ax.dataLim.x0, 1)])  # a count that is 0 everywhere
     if "limits" in panel:
         ax.set_ylim(panel["limits"])
+
+
+def dots(ax: Axes, panel: Panel, styles: Styles) -> None:
+    """Each of the "series" has a list of values, one for a seed, at each of the "xticks"."""
+    ticks = panel["xticks"]
+    joined = [
+        i for i, tick in enumerate(ticks) if type(tick) in (int, float) and tick
+    ]  # 0 is "off"
+    for shift, (name, groups) in enumerate(panel["series"].items()):
+        x = np.arange(len(ticks)) + 0.06 * (shift - (len(panel["series"]) - 1) / 2)
+        medians = np.array([np.median(values) if len(values) else np.nan for values in groups])
+        ax.plot(x[joined], medians[joined], lw=1, **styles[name])
+        each = np.repeat(x, list(map(len, groups))), np.concatenate(groups)
+        marker = "_" if name in panel.get("references", []) else "o"
+        ax.plot(*each, marker, color=styles[name]["color"], alpha=0.7, label=name)
+    lines(ax, panel | {"series": {}}, styles)  # the levels and the limits
+    ax.set_xticks(range(len(ticks)), map(_literal, ticks))
+    ax.set_xlim(-0.5, len(ticks) - 0.5)
 
 
 def histogram(ax: Axes, panel: Panel, styles: Styles) -> None:
@@ -114,7 +140,7 @@ def heatmap(ax: Axes, panel: Panel, styles: Styles) -> None:
             axis.set_tick_params(rotation=90 * (sum(len(str(tick)) for tick in ticks) > 60))
 
 
-KINDS = {"lines": lines, "histogram": histogram, "bars": bars, "heatmap": heatmap}
+KINDS = {"lines": lines, "dots": dots, "histogram": histogram, "bars": bars, "heatmap": heatmap}
 
 
 def _range(values: Any) -> tuple[Any, Any]:
@@ -133,12 +159,15 @@ def _literal(text: Any) -> str:
 def _styles(panels: list[Panel]) -> Styles:
     """A model's colour follows from its settings. Nulls are grey, and the rest take turns."""
     models = {name: key for panel in panels for name, key in panel.get("colours", {}).items()}
-    styles: Styles = {}
+    references = {name for panel in panels for name in panel.get("references", [])}
+    styles: Styles = {k: v for panel in panels for k, v in panel.get("styles", {}).items()}
     for name in dict.fromkeys(name for panel in panels for name in panel.get("series", [])):
+        if name in styles:
+            continue
         taken = [style["color"] for style in styles.values()]
         if name in models:
             colour = MODEL_COLOURS[zlib.crc32(models[name].encode()) % len(MODEL_COLOURS)]
-        elif dash := NULLS.get(name.partition(" ")[0]):
+        elif dash := NULLS.get(name.partition(" ")[0], "-." * (name in references)):
             styles[name] = dict(color="0.45", ls=dash)
             continue
         else:
@@ -232,14 +261,14 @@ def figure_path(text: str, suffixes: str = ".png .pdf .svg") -> Path:
     path = path if path.suffix else Path(f"{path}.png")
     if path.suffix.lower() not in suffixes.split():
         raise UserError(f"{path} must end in one of {suffixes}")
-    if path.with_suffix(".json").exists():
+    if path.with_suffix(".json").exists() and path.suffix.lower() != ".csv":
         read_panels(path.with_suffix(".json"))
     return path
 
 
 def save(rows: list[list[Panel]], path: Path) -> None:
     """Draw a figure, and keep its numbers beside it."""
-    draw(_folded(rows), path := Path(path))
+    draw(_folded(rows), path := figure_path(str(path), Path(path).suffix.lower() or ".png"))
     text = json.dumps({"format": 1, "panels": rows}, default=lambda array: array.tolist())
     path.with_suffix(".json").write_text(text)
 
@@ -287,13 +316,87 @@ def curves(runs: dict[str, list[Log]], colours: dict[str, str] | None = None) ->
             for key, values in metrics(log).items():
                 panel(key)["series"][name].append(([row["step"] for row in log], values))
             for key, last in log[-1].items():
-                if key.endswith("_by_shot"):
+                if key.endswith("_by_shot") and not _references(log):
                     shots = panel(key.removesuffix("_by_shot"), "shot", "at the last evaluation")
-                    shots["series"][name].append((list(range(len(last))), last))
+                    shots["series"][name].append(_by_shot(last))
                 elif key in ("chance_loss", "ideal_loss"):
                     panel("loss")["levels"][f"{key.removesuffix('_loss')} {last:.3f}"] = last
-    firsts = {name: seeds[0] for name, seeds in runs.items() if "loss_by_shot" in seeds[0][0]}
-    return [*map(zoom, panels.values()), *map(order_of_learning, firsts, firsts.values())]
+    first, last = in_context(runs, colours or {}), []
+    for name, (log, *_) in runs.items():
+        first += titled(name, while_training(log))
+        if "loss_by_shot" in log[0] and not _references(log):
+            last.append(order_of_learning(name, log))
+    return [*first, *map(zoom, panels.values()), *last]
+
+
+def _by_shot(values: list[float]) -> tuple[list[int], list[float]]:
+    return list(range(len(values))), values
+
+
+def _references(log: Log) -> dict[str, list]:
+    """The logged curves of the ideal predictor and of simpler algorithms, as series."""
+    named = {key.partition("loss_by_shot_of_")[2]: value for key, value in log[-1].items()}
+    return {name: [_by_shot(values)] for name, values in named.items() if name}
+
+
+def in_context(runs: dict[str, list[Log]], colours: dict[str, str]) -> list[Panel]:
+    """In-context learning itself: the loss after each number of examples. One panel for a task."""
+    panels: dict[str, Panel] = {}
+    for name, seeds in runs.items():
+        if references := _references(seeds[0]):
+            new = dict(kind="lines", title="in context", ylabel="loss", series=dict(references))
+            new |= dict(references=list(references), colours=colours, **IN_CONTEXT)
+            panel = panels.setdefault(str(references), new)
+            panel["series"][name] = [_by_shot(log[-1]["loss_by_shot"]) for log in seeds]
+    return list(panels.values())
+
+
+def while_training(log: Log) -> list[Panel]:
+    """That curve at up to six evaluations, most of them early, from light to dark."""
+    if not (log and (references := _references(log))):
+        return []
+    rows = [log[i - 1] for i in np.unique(np.geomspace(1, len(log), 6).round().astype(int))]
+    series = {f"{row['step']:,} updates": [_by_shot(row["loss_by_shot"])] for row in rows}
+    shades = colormaps["YlGnBu"](np.linspace(1, 0.3, len(series))[::-1])
+    styles = {name: {"color": to_hex(shade)} for name, shade in zip(series, shades, strict=True)}
+    panel = dict(kind="lines", title="in training", ylabel="loss", series=series | references)
+    panel |= dict(references=list(references), styles=styles, **IN_CONTEXT)
+    return [panel | {"says": "How that curve changes in training"}]
+
+
+def sweep(setting: str, runs: dict[Any, list[Log]]) -> list[Panel]:
+    """Each metric's last value against one setting, on both splits, with a dot for each seed."""
+    ticks = sorted(runs, key=lambda value: (isinstance(value, str), value or 0))
+    finals = [[log[-1] | _last(metrics(log)) for log in runs[tick]] for tick in ticks]
+    names = dict.fromkeys(name for seeds in runs.values() for log in seeds for name in metrics(log))
+    panels = []
+    for name in [name for name in names if not name.startswith("train ")]:
+        key = name.replace(" ", "_")
+        sources = dict(
+            test=name, train=f"train_{key}", ideal=f"ideal_{key}", chance=f"chance_{key}"
+        )
+        series = {
+            label: [[row[source] for row in seeds if source in row] for seeds in finals]
+            for label, source in sources.items()
+            if any(source in row for seeds in finals for row in seeds)
+        }
+        labels = dict(xlabel=setting, ylabel=name, says=f"The final {name}, against {setting}")
+        panel = dict(kind="dots", series=series, xticks=ticks, references=["ideal", "chance"])
+        panels.append(panel | labels)
+    return panels
+
+
+def _last(columns: dict[str, Any]) -> dict[str, float]:
+    return {name: float(column[-1]) for name, column in columns.items()}
+
+
+def by_depth(title: str, means: dict[str, Any], says: str, ylabel: str) -> Panel:
+    """One shot's probes: a line through the layers, and a flat one for each null."""
+    layers = [float(value[0]) for name, value in means.items() if name.startswith("layer ")]
+    series = {"probe": [_by_shot(layers)]}
+    for name in list(means)[len(layers) :]:
+        series[name] = [_by_shot([float(means[name][0])] * len(layers))]
+    return dict(kind="lines", title=title, says=says, xlabel="layer", ylabel=ylabel, series=series)
 
 
 def training(*runs: Any) -> list[list[Panel]]:
@@ -328,10 +431,10 @@ def order_of_learning(name: str, log: Log) -> Panel:
 def matches(match: Any) -> list[Panel]:
     """probe.induction's composed matrices, one for each parent."""
     panels = []
-    for k, heads in enumerate(match):
+    for k, heads in enumerate(np.asarray(match)):
         parent = f"parent {k + 1}" if len(match) > 1 else "parent"
         query = f"the token {k} before the last" if k else "the last token, which asks"
-        says = f"Match: in layer 1, the last token scores positions by their copied {parent}"
+        says = f"How layer 1 scores a position by the token of its {parent}"
         axes = f"the token of a position's {parent}", query, "mean score of the heads"
         panels.append(matrix(f"match {k + 1}", heads.mean(0), says, *axes))
     return panels
@@ -339,18 +442,24 @@ def matches(match: Any) -> list[Panel]:
 
 def induction(patterns: Any, circuit: dict[str, Any]) -> list[list[Panel]]:
     """probe.induction's circuit, from left to right: a row for each parent, and the votes once."""
+    circuit, patterns = {k: np.asarray(v) for k, v in circuit.items()}, np.asarray(patterns)
     rows, copiers = [], circuit["copiers"]
+    stages = circuit.get("stages", np.full(len(copiers), 3))
     for k, match in enumerate(matches(circuit["match"])):
         parent = f"parent {k + 1}" if len(copiers) > 1 else "parent"
         share = f"{circuit['on_parents'][k]:.0%} of its attention"
-        says = f"1. Copy: in layer 0, head {copiers[k]} puts {share} on a position's {parent}"
+        says = "1. Copy:" if stages[k] >= 1 else "1. No copy: at best,"
+        says += f" head {copiers[k]} of layer 0 puts {share} on a position's {parent}"
         says += ", the earlier token that it depends on"
         axes = "position attended to (the first 12)", "position attending", "mean attention"
         first = matrix(f"parent {k + 1}", patterns[copiers[k], :12, :12], says, *axes)
-        rows.append([first, match | {"says": f"2. {match['says']}"}])
+        match["says"] = f"2. {'Match' if stages[k] >= 2 else 'No match'}. {match['says']}"
+        rows.append([first, match])
     found, uniform = circuit["found"].mean(), circuit["uniform"]
-    shares = f"{found:.0%} of layer 1's attention ({uniform:.0%} if uniform)"
-    says = f"3. Vote: the matches get {shares}, and each votes on the next token"
+    says = f"The matches get {found:.0%} of layer 1's attention ({uniform:.0%} if uniform)"
+    says = (
+        f"3. Vote. {says}, and each votes for its token" if 3 in stages else f"3. No vote. {says}"
+    )
     axes = "the token predicted", "the token attended to", "added to the logit"
     rows[0].append(matrix("votes", circuit["votes"].sum(0), says, *axes))
     return rows
@@ -362,7 +471,7 @@ def look(x: Any, patterns: Any, answers: dict[str, Any], unit: str) -> list[Pane
     tokens = x.tolist() if x.ndim == 1 and len(x) <= 100 else []
     axes = "the sequence's tokens" if tokens else "position", "layer.head", "attention"
     says = "Where each head looks from the last position"
-    left = matrix("attention", patterns.flatten(0, 1), says, *axes)
+    left = matrix("attention", np.concatenate(np.asarray(patterns)), says, *axes)
     right = chart("prediction", answers, "What is predicted there", "answer", unit)
     return [left | dict(xticks=tokens, yticks=heads, span=2), right]
 
@@ -431,10 +540,11 @@ def main(argv: list[str]) -> None:
         "paths", nargs="+", type=flags.user_path, help="run folders or .json results"
     )
     parser.add_argument("--out", type=figure_path, help="[beside one input, else curves.png]")
-    parser.add_argument("--only", action="append", help="y labels or titles, as in 'loss,*QK*'")
-    parser.add_argument("--line", help="draw this line of every model together, as in 'layer 2'")
+    parser.add_argument("--only", action="append", help="y labels or titles, as in loss,*QK*")
+    parser.add_argument("--line", help='draw this line of every model together, as in "layer 2"')
     parser.add_argument("--columns", type=int, choices=range(1, 9), help="panels in a row")
     args = parser.parse_args(argv)
+    args.paths = flags.expanded(args.paths)
     results = [path for path in args.paths if path.suffix == ".json"]
     folders = [path for path in args.paths if path not in results]
     rows = training(*folders) if folders else []

@@ -1,7 +1,8 @@
 """What one model computes: accuracy by shot, attention, circuits, probes and interventions.
 
     python probe.py induction pretrained/markov-n2.pt
-    python probe.py decode pretrained/modexp-10-10-4.pt --latents inner,b
+    python probe.py shots pretrained/markov-n2-all.pt --target alpha=1
+    python probe.py decode pretrained/modexp-10-10-4.pt --latents inner --shot 20
 
 Each analysis is a function from a model and some sequences to arrays, and works on any task that
 has what it needs. The commands, in the last section, print those arrays and have them drawn.
@@ -26,6 +27,7 @@ import train
 from model import EVERYWHERE, Hook, Transformer
 from nanoicl import checks, flags, folder, keep_released_names, logs, machine
 from nanoicl.flags import Settings, UserError, flag, list_flag, user_path
+from nanoicl.logs import Log
 from plots import Panel
 from tasks import Array, Batch, Task, columns
 
@@ -83,6 +85,13 @@ def key_shot(batch: Batch) -> int:
     return block_starts(batch)[-1] or len(batch.at) - 1
 
 
+def _at_shots(batch: Batch, shots: list[int]) -> Batch:
+    """Only these answers, and the positions that lead up to them."""
+    shape, at = batch.y.shape[:2], batch.at[shots]
+    latents = {k: v[:, shots] if np.shape(v) == shape else v for k, v in batch.latents.items()}
+    return Batch(batch.x[:, : at.max() + 1], batch.y[:, shots], at, batch.weights[shots], latents)
+
+
 def fitting_set(task: Task, size: int, test: Batch) -> Batch:
     """Fresh training sequences, with the blocks that the test sequences have."""
     many = checks.checked_sample(task, np.random.default_rng(1), size, "train")
@@ -102,8 +111,9 @@ def activations(
     model: Transformer, x: Tensor, sites: Collection[str] = (), at: Any = EVERYWHERE
 ) -> dict[tuple[int, str], Tensor]:
     """Every activation, by (layer, site). To save memory, name some sites or positions."""
-    parts = defaultdict(list)
+    parts, sites = defaultdict(list), [sites] if isinstance(sites, str) else sites
 
+    @checks.needs(*sites)
     def record(layer: int, site: str, value: Tensor) -> None:
         if site in sites or not sites:
             parts[layer, site].append(value[..., at, :].to("cpu", copy=True))
@@ -131,6 +141,7 @@ def has_induction(model: Transformer, task: Task, batch: Batch) -> bool:
 
 
 @torch.no_grad()
+@checks.reading_weights()
 def induction(model: Transformer, task: Task, batch: Batch) -> dict[str, Tensor]:
     """The two-layer circuit that finds the query among the context's parents.
 
@@ -140,6 +151,7 @@ def induction(model: Transformer, task: Task, batch: Batch) -> dict[str, Tensor]
     votes      (H, V, V)     what that head adds to the logits: [token attended to, logit]
     found      (H,)          its share of attention on positions whose parents are the query
     uniform    ()            the share that equal attention to all positions would give
+    stages     (K,)          how many of copy, match and vote are there, for each parent
     """
     if (graph := task.graph()) is None or not has_induction(model, task, batch):
         raise UserError("an induction circuit needs two layers, and tokens with a parent graph()")
@@ -147,7 +159,8 @@ def induction(model: Transformer, task: Task, batch: Batch) -> dict[str, Tensor]
     on_parents, copiers = train.parent_attention(model, batch.x[:256], graph).max(0)
     keys = table @ first.W_OV[copiers]  # (K, V, D): each parent's token, as its head copies it
     queries = torch.cat([table[None], keys[:-1]])  # the query's earlier tokens are copied too
-    match = einsum("kqd,hde,kpe->khqp", queries, second.W_QK, keys)
+    match = einsum("kqd,hde,kpe->khqp", queries, second.W_QK, keys).cpu()
+    votes = (table @ second.W_OV @ model.unembed).cpu()
 
     x, last = batch.x.numpy(), int(batch.at[-1])
     query = x[:, last - np.arange(len(graph)), None]  # (B, K, 1), nearest first
@@ -155,9 +168,28 @@ def induction(model: Transformer, task: Task, batch: Batch) -> dict[str, Tensor]
     targets = torch.tensor(matching).float()[matching.any(1)]  # where there is something to find
     pattern = activations(model, batch.x, ["pattern"], [last])[1, "pattern"][:, :, 0, : last + 1]
     found = einsum("bhs,bs->h", pattern[matching.any(1)], targets) / len(targets)
-    votes = table @ second.W_OV @ model.unembed
+    uniform = targets.mean()
+
+    copies = on_parents > 0.3  # equal attention to all earlier positions gives under 0.1
+    matches = copies & (found.max() > uniform + (1 - uniform) / 4)
+    for_itself = (votes.sum(0).argmax(-1) == torch.arange(len(table))).all()
+    stages = copies.int() + matches.int() + (matches & for_itself).int()
     circuit = dict(copiers=copiers, on_parents=on_parents, match=match, votes=votes)
-    return circuit | dict(found=found, uniform=targets.mean())
+    return circuit | dict(found=found, uniform=uniform, stages=stages)
+
+
+@torch.no_grad()
+@checks.reading_weights()
+def _caveat(model: Transformer, x: Tensor) -> str:
+    """For a figure of W_QK. Under rotary positions or --qk-norm it is not the whole story."""
+    seen, h, T = activations(model, x[:4], ["pattern", "resid"]), model.embed(x[:4]), x.shape[1]
+    for layer, block in enumerate(model.blocks[:2]):
+        inputs = block.norm(h)[:, None]
+        pattern = (inputs @ block.attn.W_QK @ inputs.mT + block.attn.mask[:T, :T]).softmax(-1)
+        if not pattern.cpu().allclose(seen[layer, "pattern"], rtol=0.01, atol=1e-4):
+            return "\n(W_QK alone does not give this model's scores)"
+        h = seen[layer, "resid"].to(h.device)
+    return ""
 
 
 # Probes: is a latent there? ----------------------------------------------------------------------
@@ -184,31 +216,34 @@ def linear_probe(features: Array, labels: Array, cut: int, guess: bool = False) 
 
 
 def decode(model: Transformer, fit: Batch, test: Batch, names: list[str]) -> dict[str, Any]:
-    """For each latent, the scores (B, A) on `test` of a probe on each layer, and of three nulls.
-
-    A probe is fitted for each shot. The nulls have shuffled labels, no features at all, and the
-    features of an untrained model, at the layer where the trained one does best.
-    """
+    """For each latent, the scores (B, A) on `test` of a probe on each layer, and of three nulls."""
     if len(fit.at) != len(test.at):
         raise UserError("the splits have different numbers of answers: use --protocol paper")
     wanted = {name: np.concatenate([latent(fit, name), latent(test, name)]) for name in names}
-    stream, blank = (
-        np.concatenate([residuals(each, fit), residuals(each, test)], 1)
-        for each in (model, train.untrained(model.config))
-    )
+    shots, cut = np.arange(len(test.at)), len(fit.x)
+
+    def streams(model: Transformer) -> Array:
+        """(layers, B, A, D): the rows that fit a probe, and from `cut` on those that score it."""
+        return np.concatenate([residuals(model, fit), residuals(model, test)], axis=1)
+
+    def probes(features: Array, labels: Array, guess: bool = False) -> Array:
+        """A probe of its own for each shot, from features (B, A, D) to labels (B, A)."""
+        jobs = ((features[:, shot], labels[:, shot], cut, guess) for shot in shots)
+        return np.stack(machine.on_all_cores(linear_probe, jobs), axis=1)
+
+    trained = streams(model)
+    untrained = streams(train.untrained(model.config).to(machine.device_of(model)))
     results = {}
-
-    def scores(stream: Array, layers: Any, labels: Array, guess: bool = False) -> Array:
-        places = enumerate(np.broadcast_to(layers, len(test.at)))
-        jobs = ((stream[i, :, shot], labels[:, shot], len(fit.x), guess) for shot, i in places)
-        return np.stack(machine.on_all_cores(linear_probe, jobs), 1)
-
     for name, labels in wanted.items():
-        found = {f"layer {i}": scores(stream, i, labels) for i in range(len(stream))}
-        best = np.mean(list(found.values()), axis=1).argmax(0)  # (A,)
-        found["shuffled"] = scores(stream, -1, np.random.default_rng(0).permutation(labels))
-        found["majority"] = scores(stream, -1, labels, guess=True)
-        results[name] = found | {"untrained": scores(blank, best, labels)}
+        scores = {f"layer {i}": probes(stream, labels) for i, stream in enumerate(trained)}
+        best_layer = np.array([each.mean(0) for each in scores.values()]).argmax(0)  # (A,)
+        # The nulls: what a probe scores on labels that mean nothing, with no features at all, and
+        # on a model that has learned nothing, at the layer where the trained one does best.
+        scores["shuffled"] = probes(trained[-1], np.random.default_rng(0).permutation(labels))
+        scores["majority"] = probes(trained[-1], labels, guess=True)
+        same_layer = np.stack([untrained[best_layer[shot], :, shot] for shot in shots], axis=1)
+        scores["untrained"] = probes(same_layer, labels)
+        results[name] = scores
     return results
 
 
@@ -218,8 +253,9 @@ def decode(model: Transformer, fit: Batch, test: Batch, names: list[str]) -> dic
 def without_head(layer: int, head: int) -> Hook:
     """A hook that silences one head. As in Python, -1 is the last layer or head."""
 
+    @checks.needs("z")
     def hook(here: int, site: str, value: Tensor) -> Tensor:
-        if site == "z" and here == checks.index("layer", layer, getattr(here, "of", 128)):
+        if site == "z" and here == checks.index("layer", layer, checks.depth.get()):
             value = value.clone()
             value[:, checks.index("head", head, value.shape[1])] = 0
         return value
@@ -239,15 +275,17 @@ def patched(model: Transformer, x: Tensor, donor: Tensor, layer: int, where: Arr
     """model(x), but the stream that leaves `layer` is the donor's at the positions `where`."""
     layer = checks.index("layer", layer, model.config.layers)
 
+    @checks.needs("resid")
     def swap(here: int, site: str, value: Tensor) -> None:
         if (here, site) == (layer, "resid"):
             ours, theirs = value.chunk(2)
             ours[:, where] = theirs[:, where]
 
-    size = machine.slice_size(model, x)
-    pairs = zip(x.split(size), donor.split(size), strict=True)  # each pair runs as one batch
-    with machine.in_mode(model, training=False):
-        return torch.cat([model(torch.cat(pair), hook=swap).chunk(2)[0] for pair in pairs])
+    checks.require_sites(model, x, swap)
+    size, device = machine.slice_size(model, x), machine.device_of(model)
+    pairs = zip(x.to(device).split(size), donor.to(device).split(size), strict=True)
+    with machine.in_mode(model, training=False):  # a slice and its donors run as one batch
+        return torch.cat([model(torch.cat(pair), hook=swap).chunk(2)[0].cpu() for pair in pairs])
 
 
 def patch(model: Transformer, batch: Batch, donor: Tensor, wanted: Array) -> Array:
@@ -279,49 +317,67 @@ def interchange(
     layer, at = checks.index("layer", layer, model.config.layers), test.at[[shot]]
     if rank > model.config.d_model:
         raise UserError(f"--rank {rank} is more than the stream's width, {model.config.d_model}")
+    device = machine.device_of(model)
 
-    def pairs(batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-        """Receivers, their donors' streams and the wanted answers. Each row is the next's donor."""
-        swapped = batch.latents | {name: np.roll(latent(batch, name), 1, 0)}
-        if (wanted := task.counterfactual(swapped)) is None:
-            raise UserError(f"{task} does not say what a swap should give: add counterfactual()")
-        if np.array_equal(wanted[:, shot], batch.y[:, shot]):
-            raise UserError(f"counterfactual() does not use {name} at shot {shot}: choose another")
-        values = [v[:, shot] for v in batch.latents.values() if np.shape(v) == batch.y.shape[:2]]
-        unlike = np.all([v != np.roll(v, 1) for v in values if len(set(v)) > 1], axis=0)
-        if not unlike.any():
-            raise UserError("no two sequences differ in all their latents: raise --size")
+    def pair_up(batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """The receivers' inputs, their donors' streams, and the answers that a swap should give."""
+        wanted, usable = _swapped_answers(task, batch, name, shot)
         x = batch.x[:, : at + 1]
-        theirs = activations(model, x, ["resid"], at)[layer, "resid"].roll(1, 0)
-        return x[unlike], theirs[unlike], checks.as_tensor(wanted[unlike][:, [shot]])
+        stream = activations(model, x, ["resid"], at)[layer, "resid"]  # (B, 1, D)
+        donated = stream.roll(1, 0)  # a row's donor is the row before it
+        return x[usable].to(device), donated[usable].to(device), wanted[usable]
 
-    def answer(x: Tensor, theirs: Tensor, directions: Tensor) -> Tensor:
+    def answer(x: Tensor, donated: Tensor, directions: Tensor) -> Tensor:
+        """The output when the stream is the donor's along these directions, and else its own."""
         basis = torch.linalg.qr(directions).Q  # (D, rank), orthonormal
 
-        def swap(here: int, site: str, value: Tensor) -> Tensor:
+        def swap(here: int, site: str, stream: Tensor) -> Tensor:
             if (here, site) == (layer, "resid"):
-                value = value.detach().clone()
-                value[:, -1:] += (theirs - value[:, -1:]) @ basis @ basis.T
-            return value
+                stream = stream.detach().clone()
+                difference = donated - stream[:, -1:]
+                stream[:, -1:] += difference @ basis @ basis.T  # its part inside the subspace
+            return stream
 
-        return model(x, at, swap)
+        return model(x, at, swap).cpu()
 
-    (x, theirs, wanted), (tested, donors, truth) = pairs(fit), pairs(test)
-    random = checks.noise((model.config.d_model, rank)).float()
+    training, testing = pair_up(fit), pair_up(test)
+    random = checks.noise((model.config.d_model, rank)).float().to(device)
     learned = random.clone().requires_grad_()
     optimizer = torch.optim.Adam([learned], lr=0.1)
     with machine.in_mode(model, training=False):
+        # Turn the subspace until swaps among the `fit` pairs give the wanted answers.
+        x, donated, wanted = training
         for rows in np.random.default_rng(0).integers(len(x), size=(steps, 64)):
             with torch.enable_grad():
-                loss = task.loss(answer(x[rows], theirs[rows], learned), wanted[rows]).mean()
-                (learned.grad,) = torch.autograd.grad(loss, learned)
+                loss = task.loss(answer(x[rows], donated[rows], learned), wanted[rows]).mean()
+                (learned.grad,) = torch.autograd.grad(loss, learned)  # the model does not change
             optimizer.step()
-        parts = list(zip(tested.split(64), donors.split(64), strict=True))
-        truth = truth.reshape(len(truth), 1, -1)[..., 0]
-        return {
-            kind: hits(torch.cat([answer(*part, basis) for part in parts]), truth.numpy())
-            for kind, basis in dict(learned=learned, random=random).items()
-        }
+
+        # Score it on the `test` pairs. The null is the subspace that it started from.
+        x, donated, wanted = testing
+        follows = {}
+        for kind, directions in dict(learned=learned, random=random).items():
+            slices = zip(x.split(64), donated.split(64), strict=True)
+            output = torch.cat([answer(*each, directions) for each in slices])
+            follows[kind] = hits(output, wanted.reshape(len(x), 1, -1)[..., 0].numpy())
+    return follows
+
+
+def _swapped_answers(task: Task, batch: Batch, name: str, shot: int) -> tuple[Tensor, Array]:
+    """Each row's answer if its latent `name` were that of the row before, and which rows to use.
+
+    A row that shares any latent with its donor is left out: copying too much could pass there.
+    """
+    donated = np.roll(latent(batch, name), 1, axis=0)
+    if (wanted := task.counterfactual(batch.latents | {name: donated})) is None:
+        raise UserError(f"{task} does not say what a swap should give: add counterfactual()")
+    if np.array_equal(wanted[:, shot], batch.y[:, shot]):
+        raise UserError(f"counterfactual() does not use {name} at shot {shot}: choose another")
+    latents = [v[:, shot] for v in batch.latents.values() if np.shape(v) == batch.y.shape[:2]]
+    differs = [values != np.roll(values, 1) for values in latents if len(set(values)) > 1]
+    if not (usable := np.all(differs, axis=0)).any():
+        raise UserError("no two sequences differ in all their latents: raise --size")
+    return checks.as_tensor(wanted[:, [shot]]), usable
 
 
 # The commands: each prints an analysis's numbers, and returns rows of panels to draw -------------
@@ -361,6 +417,10 @@ def _summarise(scores: dict[str, Array], title: str, shot: int = 0) -> tuple[dic
     return means, margins
 
 
+def _rule(wanted: Array) -> str:
+    return "\n(a number is right if it is within 30%)" if wanted.dtype.kind == "f" else ""
+
+
 @dataclass
 class Analysis(Settings):
     split: str = flag("test", "which sequences: train, test, or a task's own such as mismatch")
@@ -369,10 +429,14 @@ class Analysis(Settings):
     def __call__(self, model: Transformer, task: Task, batch: Batch) -> list[list[Panel]]:
         raise NotImplementedError
 
+    def _in_training(self, log: Log) -> list[Panel]:
+        """Panels to add from the run's log."""
+        return []
+
 
 @dataclass
 class Shots(Analysis):
-    """Accuracy at each shot, beside the ideal predictor, and errors in the last block."""
+    """The loss or accuracy after each number of examples, beside the ideal, and the errors."""
 
     where: str = list_flag("", "set apart the answers with these latents, as in a=30 or a=30,x=0-1")
     against: str = flag("y", "the latent that counts as the right answer")
@@ -381,33 +445,44 @@ class Shots(Analysis):
     def __call__(self, model: Transformer, task: Task, batch: Batch) -> list[list[Panel]]:
         wanted, output = latent(batch, self.against), train.predict(model, batch.x, batch.at)
         chosen = meets(batch, self.where) if self.where else np.ones(wanted.shape, dtype=bool)
-        slices = {self.where: chosen, "others": ~chosen} if self.where else {"model": chosen}
-        first = max(0, len(batch.at) - self.last) if self.last else block_starts(batch)[-1]
+        groups = {self.where: chosen, "others": ~chosen} if self.where else {"model": chosen}
         # Where the answer is a real number or a random draw, only the loss can rank two models.
         by_loss = self.against == "y" and (wanted.dtype.kind == "f" or batch.soft_y is not None)
+
+        def score(output: Tensor, among: Array) -> Array:
+            each = task.loss(output, batch.target).numpy() if by_loss else hits(output, wanted)
+            return share(each, among)
+
+        references = {f"ideal {self.where}".strip(): task.ideal(batch)} | task.simpler(batch)
+        references |= {"chance": torch.zeros_like(output)} if by_loss else {}
+        scores = {name: score(output, among) for name, among in groups.items()}
+        scores |= {name: score(r, chosen) for name, r in references.items() if r is not None}
         measure = "loss" if by_loss else f"share of answers equal to {self.against}"
+        curve = by_shot(self.split, measure, batch, scores, says="How good each answer is")
+        curve |= dict(blocks=task.block_names, references=list(references))
+        if by_loss and len(batch.at) > 1 and not self.last:
+            return [[curve | plots.IN_CONTEXT]]
+        return [[curve, *self._errors(batch, ~hits(output, wanted), groups, _rule(wanted))]]
 
-        def score(output: Tensor) -> Array:
-            return task.loss(output, batch.target).numpy() if by_loss else hits(output, wanted)
-
-        scores, errors, finals = {}, {}, {}
-        for name, among in slices.items():
-            scores[name] = share(score(output), among)
-            wrong = (among & ~hits(output, wanted))[:, first:]
-            is_last = wrong.cumsum(1) == wrong.sum(1, keepdims=True)  # no error comes later
-            errors[name], finals[name] = wrong.sum(0), (wrong & is_last).sum(0)
-            print(f"  {name}: {wrong.sum()} errors in {among[:, first:].sum()} from shot {first}")
-        if (ideal := task.ideal(batch)) is not None:
-            scores[f"ideal {self.where}".strip()] = share(score(ideal), chosen)
-        if by_loss:
-            scores["chance"] = share(score(0 * output), chosen)
-        counted, last = f"errors in {self.size} sequences", "sequences with their last error"
-        row = [
-            by_shot(self.split, measure, batch, scores, says="How good each answer is"),
-            by_shot(self.split, counted, batch, errors, first, says="Where the errors are"),
-            by_shot(self.split, last, batch, finals, first, says="Where the errors end"),
+    def _errors(self, batch: Batch, wrong: Array, groups: dict, rule: str) -> list[Panel]:
+        """At each of the last shots: the errors, and the sequences that make their last one."""
+        first = max(0, len(batch.at) - self.last) if self.last else block_starts(batch)[-1]
+        errors, endings = {}, {}
+        for name, among in groups.items():
+            counted = (wrong & among)[:, first:]
+            so_far, in_all = counted.cumsum(1), counted.sum(1, keepdims=True)
+            errors[name] = counted.sum(0)
+            endings[name] = (counted & (so_far == in_all)).sum(0)
+            total = f"{counted.sum()} errors in {among[:, first:].sum()} from shot {first}"
+            print(f"  {name}: {total}", *rule.splitlines()[1:])
+        count, last = f"errors in {self.size} sequences", "sequences with their last error"
+        return [
+            by_shot(self.split, count, batch, errors, first, says=f"Where the errors are{rule}"),
+            by_shot(self.split, last, batch, endings, first, says=f"Where the errors end{rule}"),
         ]
-        return [[row[0] | {"blocks": task.block_names}, *row[1:]]]
+
+    def _in_training(self, log: Log) -> list[Panel]:
+        return plots.while_training(log) if (self.split, self.where) == ("test", "") else []
 
 
 @dataclass
@@ -418,19 +493,31 @@ class Decode(Analysis):
     latents: str = list_flag("y", "what to decode, as in y,inner,b")
     fit: int = flag(8000, "training sequences that fit it", 10, 100_000)
     protocol: str = flag("unseen", "paper: fit on 80% of the --size", choices="unseen paper")
+    shot: int | None = flag(None, "probe only this answer; -1 is the last", -1e9)
 
     def __call__(self, model: Transformer, task: Task, batch: Batch) -> list[list[Panel]]:
+        shot = checks.index(
+            "shot", key_shot(batch) if self.shot is None else self.shot, len(batch.at)
+        )
         if self.protocol == "paper":  # nearly every scored (a, b) is then among the fitted ones
             cut = len(batch.x) * 4 // 5
             fit, batch = batch.take(slice(cut)), batch.take(slice(cut, None))
         else:
             fit = fitting_set(task, self.fit, batch)
-        row, shot, names = [], key_shot(batch), self.latents.replace(",", " ").split()
-        for name, scores in decode(model, fit, batch, names).items():
+        if one := self.shot is not None and len(fit.at) == len(batch.at):
+            fit, batch = _at_shots(fit, [shot]), _at_shots(batch, [shot])
+        row = []
+        for name, scores in decode(
+            model, fit, batch, self.latents.replace(",", " ").split()
+        ).items():
             unit = "probe R^2" if latent(batch, name).dtype.kind == "f" else "probe accuracy"
-            means, margins = _summarise(scores, f"{name} at shot {shot}", shot)
-            panel = by_shot(name, unit, batch, means, says=f"Reading {name} from the stream")
-            row.append(panel | dict(margins=margins, blocks=task.block_names))
+            says = f"Reading {name} from the stream"
+            means, margins = _summarise(scores, f"{name} at shot {shot}", 0 if one else shot)
+            if one:
+                row.append(plots.by_depth(name, means, f"{says} at shot {shot}", unit))
+            else:
+                panel = by_shot(name, unit, batch, means, says=says)
+                row.append(panel | dict(margins=margins, blocks=task.block_names))
         return [row]
 
 
@@ -482,6 +569,7 @@ class Patch(Analysis):
         for shot in sorted({block_starts(clean)[-1], len(clean.at) - 1}):
             title = f"follows the donor at shot {shot}"
             says = f"Does shot {shot} follow the donor?\n(blank: the patch is the answer itself)"
+            says += _rule(latent(batch, self.against))
             panel = by_layer(title, "patched block", follows[..., shot], says, "share of answers")
             row.append(panel | dict(limits=(0, 1), xticks=task.block_names))
         return [row]
@@ -506,6 +594,7 @@ class Interchange(Analysis):
             means, margins = _summarise(found, f"answers that follow a swap of {name}")
             layer = self.layer % model.config.layers
             says = f"Does the answer follow {name}, swapped after layer {layer}?"
+            says += _rule(latent(batch, "y"))
             panel = plots.chart(name, means, says, f"subspace of rank {self.rank}", "share")
             row.append(panel | dict(margins=margins, limits=(0, 1.1)))
         return [row]
@@ -521,7 +610,10 @@ class Induction(Analysis):
         shares["uniform"] = circuit["uniform"][None]
         print(f"  first-layer head on each parent: {circuit['copiers'].tolist()}")
         table("share of attention on the positions that match the query", shares)
-        return plots.induction(train.mean_attention(model, batch.x[:256])[0], circuit)
+        rows = plots.induction(train.mean_attention(model, batch.x[:256])[0], circuit)
+        for _, match, *_ in rows:
+            match["says"] += _caveat(model, batch.x)
+        return rows
 
 
 @dataclass
@@ -557,7 +649,9 @@ def _look(model: Transformer, one: Batch, shot: int, ideal: Tensor | None) -> li
     shown = {"answer": top} | {name: values[top] for name, values in answers.items()}
     table(f"the prediction at position {x.shape[1] - 1}", shown)
     patterns = torch.cat(list(activations(model, x, ["pattern"], -1).values()))
-    return plots.look(x[0], patterns, answers, "probability" if classes else "value")
+    return plots.look(
+        x[0].numpy(), patterns.numpy(), answers, "probability" if classes else "value"
+    )
 
 
 def clearest(task: Task, batch: Batch) -> Array:
@@ -586,7 +680,8 @@ def typed_in(task: Task, batch: Batch, text: str) -> tuple[Batch, int]:
         print(f"  the context before the query {query}.")
         tokens = [*(context * end)[K - end :], *query]
     if len(tokens) - 1 not in batch.at:
-        raise UserError(f"--input must end at an answer: give {(batch.at + 1).tolist()} tokens")
+        lengths = f"{(batch.at[:6] + 1).tolist()}" + " and so on" * (len(batch.at) > 6)
+        raise UserError(f"--input must end at an answer: give {lengths} tokens")
     x[:, : len(tokens)] = torch.tensor(tokens)
     return replace(batch, x=x), batch.at.tolist().index(len(tokens) - 1)
 
@@ -598,15 +693,30 @@ def main(argv: list[str]) -> None:
     analysis = parser.read_command(argv, Analysis.__subclasses__())
     parser.add_argument("models", nargs="+", type=user_path, help="checkpoints or run folders")
     parser.add_argument("--out", type=plots.figure_path, default=argv[0], help="[COMMAND.png]")
+    text = "other settings of the model's task, as in alpha=1,parents=free"
+    parser.add_argument("--target", action="append", default=[], help=text)
+    machine.add_device_flag(parser)
     args = parser.parse_args(argv)
-    runs, rows = {path: train.read(path) for path in args.models}, []
-    for path, label in logs.labels(args.models, lambda path: folder.card(runs[path])).items():
-        machine.say(f"== {path}")
-        model, task = runs[path].model, runs[path].task
+    runs, target = {path: train.read(path) for path in flags.expanded(args.models)}, args.target
+    tasks = {path: _shifted(run, ",".join(target)) for path, run in runs.items()}
+    rows = []
+    for path, label in logs.labels(list(runs), lambda path: folder.card(runs[path])).items():
+        machine.say(" on ".join([f"== {path}", *target]))
+        model, task = runs[path].model.to(args.device), tasks[path]
         found = analysis(model, task, train.held_out(task, analysis.size, analysis.split))
+        if found and not target:
+            found[0] += analysis._in_training(runs[path].rows)
+        label |= {key: " on ".join([label[key], *target]) for key in ("name", "run")}
         rows += [plots.titled(panels=row, **label) for row in found]
     if any(rows):
         plots.save(rows, args.out)
+
+
+def _shifted(run: train.Run, target: str) -> Task:
+    """The run's task under other settings, such as "alpha=1", if its model can read that."""
+    task = train.inherit(run.task, flags.varied(run.task, target)) if target else run.task
+    checks.check_fit(run.model.config, task)
+    return task
 
 
 keep_released_names(globals(), "probe")  # so that older programs go on working

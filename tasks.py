@@ -1,6 +1,7 @@
 """The tasks: sequences, losses, ideal predictors, hidden variables and true parent graphs.
 
     python tasks.py --task markov --n 3     # prints one annotated sequence
+    batch = Markov(answers="all").sample(np.random.default_rng(0), 64)
 
 Every task is "read a sequence, answer at these positions". To add your own, subclass Task: its
 fields become flags. The shape letters (B, T, A and so on) are explained in model.py.
@@ -10,8 +11,9 @@ Learning Generalization through Structured Task Curriculum" (Transfer). Modexp i
 "Distinct Computations Emerge from Compositional Curricula In-Context" (Curricula).
 """
 
+import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
@@ -22,8 +24,8 @@ from numpy.random import Generator
 from torch import Tensor
 
 from nanoicl import keep_released_names
-from nanoicl.checks import checked_sample, in_random_order
-from nanoicl.flags import TASKS, Parser, Settings, UserError, flag, script
+from nanoicl.checks import check_numbers, checked_sample, in_random_order
+from nanoicl.flags import TASKS, Parser, Settings, UserError, flag, keyword_flag, script
 
 Array = np.ndarray
 
@@ -42,7 +44,7 @@ class Batch:
         """soft_y if there is one: it gives the same gradient as y on average, with less noise."""
         return self.y if self.soft_y is None else self.soft_y
 
-    def take(self, rows: Any) -> "Batch":
+    def take(self, rows: slice | list[int] | Array | Tensor) -> "Batch":
         """Some of the sequences: a slice, or an array of row numbers."""
         B, soft_y = len(self.x), None if self.soft_y is None else self.soft_y[rows]
         latents = {k: v[rows] if np.shape(v)[:1] == (B,) else v for k, v in self.latents.items()}
@@ -89,6 +91,10 @@ class Task(Settings):
         """(B, A, d_out): the outputs of the best possible model, if they are known."""
         return None
 
+    def simpler(self, batch: Batch) -> dict[str, Tensor]:
+        """The outputs of weaker algorithms, which a model may pass through on its way there."""
+        return {}
+
     def graph(self) -> Array | None:
         """(K, T): the k-th position that each position should attend to, or -1 for none."""
         return None
@@ -102,10 +108,29 @@ class Task(Settings):
         return f"input   {batch.x[0].tolist()}\nanswers {batch.y[0].tolist()}"
 
 
+def _hidden(new: Callable, rng: Generator, count: int, pool: int, split: str) -> Array:
+    """The hidden rules of `count` sequences, where new(rng, n) draws n rules from the prior.
+
+    With a pool, training keeps to the same few rules. A model can then memorise them, and need not
+    learn in context. The test split finds it out.
+    """
+    if not pool:
+        return new(rng, count)
+    check_numbers(pool * new(np.random.default_rng(0), 1).size, "--pool")
+    fixed = new(np.random.default_rng([0, 0, 2]), pool)  # the same for every seed and step
+    if split == "train":
+        return fixed[rng.integers(pool, size=count)]
+    rules, known = new(rng, count), {rule.tobytes() for rule in fixed}
+    while again := [i for i, rule in enumerate(rules) if rule.tobytes() in known]:
+        rules[again] = new(rng, len(again))  # tables of only 0s and 1s can come up twice
+    return rules
+
+
 # Markov chains -----------------------------------------------------------------------------------
 # Each token is drawn from one row of a hidden table. The row is chosen by n - 1 earlier tokens, its
 # parents; the first tokens have none, and are called roots. After this context come n - 1 random
 # tokens, the query. What would follow them? Only counting in the context can tell.
+# With answers="all" the chain just runs on, and the model predicts every token but the roots.
 
 # Eq. D.1: the free graph's parents of positions 2 to 41, counting from 1.
 EQ_D1 = (1, 2, 3, 1, 4, 4, 7, 8, 2, 4, 10, 3, 4, 6, 14, 9, 4, 1, 19, 14,
@@ -122,6 +147,8 @@ class Markov(Task):
     vocab: int = flag(3, "number of symbols", 2, 64)
     alpha: float = flag(0.1, "Dirichlet concentration of the table's rows", 1e-3, 1e3)
     context: int = flag(41, "tokens before the query, the paper's L", 2, 2000)
+    answers: str = keyword_flag("last", "after a query, or after every token", choices="last all")
+    pool: int = keyword_flag(0, "train on this many fixed tables; 0 for ever new ones", 0, 65_536)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -145,7 +172,56 @@ class Markov(Task):
         model = dict(arch="onehot", layers=2, heads=max(2, self.n - 1), mlp=0, eval_size=4000)
         if name == "paper":
             return model | transfer_paper(1024 if self.n == 2 else 2048)
-        return model | dict(steps=12_000, lr=3e-3, weight_decay=0.02, init_scale=2.0)
+        recipe = dict(steps=12_000, lr=3e-3, weight_decay=0.02, init_scale=2.0)
+        if self.answers == "all":  # 42 answers in a sequence teach far more than one
+            recipe |= dict(steps=1500, lr=6e-3) if self.n == 2 else dict(steps=4000, lr=6e-3)
+            recipe |= dict(eval_size=2000)
+        return model | recipe
+
+    @in_random_order
+    def sample(self, rng: Generator, batch_size: int, split: str = "train") -> Batch:
+        K, parents, at, each = self.n - 1, self._parents(), self._at(), np.arange(batch_size)
+        table = _hidden(self.tables, rng, batch_size, self.pool, split)  # (B, rows, vocab)
+        uniform = np.full((batch_size, self.vocab), 1 / self.vocab)
+        roots = self.stationary(table) if self.answers == "last" else uniform
+        x = np.empty((parents.shape[1], batch_size), dtype=np.int64)  # (T + 1, B): to the last y
+        for t in range(len(x)):
+            if t < K:
+                x[t] = draw(rng, roots)
+            elif self._in_query(t):
+                x[t] = rng.integers(self.vocab, size=batch_size)
+            else:
+                x[t] = draw(rng, table[each, self.row(x[parents[:, t]])])
+        query = self.row(x[parents[:, at + 1]]).T  # (B, A): the row that each answer comes from
+        return Batch(
+            x=torch.tensor(x[:-1].T.copy()),
+            y=torch.tensor(x[at + 1].T.copy()),
+            at=torch.tensor(at),
+            weights=torch.ones(len(at)) / len(at),
+            latents={"query": query},
+            soft_y=torch.tensor(table[each[:, None], query]).float(),
+        )
+
+    def tables(self, rng: Generator, count: int) -> Array:
+        """(count, rows, vocab): each row says how likely each symbol is to come next."""
+        return rng.dirichlet([self.alpha] * self.vocab, (count, self.rows))
+
+    def row(self, tokens: Array) -> Array:
+        """The table row for parent tokens (K, ...), nearest first. (2, 1) is 2 + 1 * vocab."""
+        return np.sum([token * self.vocab**k for k, token in enumerate(tokens)], axis=0)
+
+    def _at(self) -> Array:
+        """The positions that answer. With answers="all", answer k comes after k examples."""
+        positions = np.arange(self.n - 2, self.context + self.n - 1)
+        return positions if self.answers == "all" else positions[-1:]
+
+    def _in_query(self, t: int) -> bool:
+        return self.answers == "last" and self.context <= t < self.context + self.n - 1
+
+    def _parents(self) -> Array:
+        """(K, T + 1): the graph, and for the last answer the K tokens before it."""
+        graph = self.graph()
+        return np.column_stack([graph, graph.shape[1] - np.arange(1, self.n)])
 
     def graph(self) -> Array:
         K, L = self.n - 1, self.context
@@ -158,15 +234,62 @@ class Markov(Task):
                 drawn = [np.array([parent - 1]) for parent in EQ_D1]
             parents[:, K:L] = np.where(kept, parents[:, K:L], np.transpose(drawn))
         parents[:, :K] = -1  # the roots
-        parents[:, L:][parents[:, L:] < L] = -1  # the query is read with itself, not the context
+        if self.answers == "last":  # the query is read with itself, and not with the context
+            parents[:, L:][parents[:, L:] < L] = -1
         return parents
 
-    def row(self, tokens: Array) -> Array:
-        """The table row for parent tokens (K, ...), nearest first. (2, 1) is 2 + 1 * vocab."""
-        return np.sum([token * self.vocab**k for k, token in enumerate(tokens)], axis=0)
+    def counts(self, batch: Batch) -> Tensor:
+        """(B, A, vocab): how often, so far, each symbol has followed parents like the answer's."""
+        x, parents, each = batch.x.numpy().T, self._parents(), np.arange(len(batch.x))
+        tally, counts, asked = np.zeros((len(each), self.rows, self.vocab), int), [], self._at() + 1
+        for t in range(self.n - 1, len(x) + 1):
+            row = self.row(x[parents[:, t]])
+            if t in asked:
+                counts.append(tally[each, row])
+            if t < len(x) and not self._in_query(t):
+                tally[each, row, x[t]] += 1
+        return torch.tensor(np.stack(counts, 1))
+
+    def ideal(self, batch: Batch) -> Tensor:
+        """Eq. 3.1 with alpha added to each count: the posterior mean, and never 0 / 0."""
+        return (self.counts(batch) + self.alpha).log().log_softmax(-1)
+
+    def simpler(self, batch: Batch) -> dict[str, Tensor]:
+        """Ignore the order: predict each symbol by how often it has occurred, plus 1."""
+        occurred = F.one_hot(batch.x, self.vocab).cumsum(1)[:, batch.at]
+        return {"counting symbols": (occurred + 1.0).log()} if self.answers == "all" else {}
+
+    def metrics(self, output: Tensor, batch: Batch) -> dict[str, Tensor]:
+        """Eq. C.1. Its accuracy is the chance that a *sampled* prediction is right."""
+        log_p, log_ideal = output.log_softmax(-1), self.ideal(batch)
+        return {
+            "accuracy": (log_p.exp() * batch.target).sum(-1),
+            "kl": (log_p.exp() * (log_p - log_ideal)).sum(-1),
+            "cosine": F.cosine_similarity(log_p.exp(), log_ideal.exp(), dim=-1),
+        }
+
+    def describe(self, batch: Batch) -> str:
+        x, K = batch.x[0].tolist(), self.n - 1
+        shown = slice(self.context if self.answers == "last" else None)
+        lines = {"position": range(len(x))[shown], "token": x[shown]}
+        lines |= {f"parent {k + 1}": row[shown] for k, row in enumerate(self.graph())}
+        return (
+            f"{columns(lines)}\n"
+            f"A hidden table draws each token from the tokens at its parents (-1: none).\n"
+            f"What follows the query {x[-K:]}? For each symbol:\n"
+            f"  times it did in the context  {self.counts(batch)[0, -1].numpy()}\n"
+            f"  ideal prediction (Eq. 3.1)   {self.ideal(batch)[0, -1].exp().numpy()}\n"
+            f"  the hidden table's row       {batch.target[0, -1].numpy()}"
+        )
+
+    @property
+    def _slow_to_sample(self) -> bool:
+        return self.answers == "last" and self.rows > 81  # `stationary` costs the cube of the rows
 
     def stationary(self, table: Array) -> Array:
         """(B, vocab): how often each symbol occurs in the long run of a table (B, rows, vocab)."""
+        if len(table) > 1 and len(table) * self.rows**2 > 2**21:  # in halves, to bound the memory
+            return np.concatenate([self.stationary(half) for half in np.array_split(table, 2)])
         # A state is a row's n - 1 tokens. The next state adds a symbol and drops the oldest.
         state, symbol = np.arange(self.rows)[:, None], np.arange(self.vocab)
         chain = np.full((self.rows, self.rows, len(table)), 1e-100)  # (from, to, B), never quite 0
@@ -184,60 +307,6 @@ class Markov(Task):
             mass[: k + 1] /= mass[: k + 1].sum(0)
         return mass.reshape(-1, self.vocab, len(table)).sum(0).T
 
-    @in_random_order
-    def sample(self, rng: Generator, batch_size: int, split: str = "train") -> Batch:
-        K, L, each = self.n - 1, self.context, np.arange(batch_size)
-        table = rng.dirichlet([self.alpha] * self.vocab, (batch_size, self.rows))
-        parts = np.array_split(table, 1 + batch_size * self.rows**2 // 2**21)  # to bound memory
-        roots = np.concatenate([self.stationary(part) for part in parts])
-        x = np.empty((L + K, batch_size), dtype=np.int64)  # (T, B)
-        for t, parents in enumerate(self.graph().T[:L]):
-            x[t] = draw(rng, roots if t < K else table[each, self.row(x[parents])])
-        x[L:] = rng.integers(self.vocab, size=(K, batch_size))
-        query = self.row(x[L:][::-1])
-        truth = table[each, query]
-        return Batch(
-            x=torch.tensor(x.T.copy()),
-            y=torch.tensor(draw(rng, truth)[:, None]),
-            at=torch.tensor([L + K - 1]),
-            weights=torch.ones(1),
-            latents={"query": query[:, None]},
-            soft_y=torch.tensor(truth[:, None]).float(),
-        )
-
-    def counts(self, batch: Batch) -> Tensor:
-        """(B, 1, vocab): how often each symbol followed parents that equal the query."""
-        K, L, x = self.n - 1, self.context, batch.x.numpy().T
-        match = self.row(x[self.graph()[:, K:L]]) == self.row(x[L:][::-1])  # (L - K, B)
-        counts = [(match & (x[K:L] == symbol)).sum(0) for symbol in range(self.vocab)]
-        return torch.tensor(np.stack(counts, -1)[:, None])
-
-    def ideal(self, batch: Batch) -> Tensor:
-        """Eq. 3.1 with alpha added to each count: the posterior mean, and never 0 / 0."""
-        return (self.counts(batch) + self.alpha).log().log_softmax(-1)
-
-    def metrics(self, output: Tensor, batch: Batch) -> dict[str, Tensor]:
-        """Eq. C.1. Its accuracy is the chance that a *sampled* prediction is right."""
-        log_p, log_ideal = output.log_softmax(-1), self.ideal(batch)
-        return {
-            "accuracy": (log_p.exp() * batch.target).sum(-1),
-            "kl": (log_p.exp() * (log_p - log_ideal)).sum(-1),
-            "cosine": F.cosine_similarity(log_p.exp(), log_ideal.exp(), dim=-1),
-        }
-
-    def describe(self, batch: Batch) -> str:
-        L, x = self.context, batch.x[0].tolist()
-        lines = {"position": range(L), "token": x[:L]}
-        lines |= {f"parent {k + 1}": row[:L] for k, row in enumerate(self.graph())}
-        return (
-            f"{columns(lines)}\n"
-            f"A hidden table draws each token from the tokens at its parents (-1: none).\n"
-            f"What follows the query {x[L:]}? For each symbol:\n"
-            f"  times it did in the context  {self.counts(batch)[0, 0].numpy()}\n"
-            f"  ideal prediction (Eq. 3.1)   {self.ideal(batch)[0, 0].exp().numpy()}\n"
-            f"  the hidden table's row       {batch.target[0, 0].numpy()}"
-        )
-
 
 def draw(rng: Generator, probabilities: Array) -> Array:
     """One symbol from each row of (B, vocab): how many running totals a random number passes."""
@@ -251,6 +320,8 @@ def transfer_paper(steps: int) -> dict[str, Any]:
 
 # Regression --------------------------------------------------------------------------------------
 
+_POWERS = {"lin": 1, "quad": 2, "cube": 3}
+
 
 @dataclass
 class Regression(Task):
@@ -259,6 +330,8 @@ class Regression(Task):
     link: str = flag("lin", "raise beta . x to the power 1, 2 or 3", choices="lin quad cube")
     d: int = flag(3, "dimension of x", 1, 256)
     examples: int = flag(20, "(x, y) pairs before the query, the paper's N", 1, 1000)
+    answers: str = keyword_flag("last", "at the query, or at every x", choices="last all")
+    pool: int = keyword_flag(0, "train on this many fixed betas; 0 for ever new ones", 0, 65_536)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -268,6 +341,8 @@ class Regression(Task):
         model = dict(arch="onehot", layers=2, heads=1, mlp=1, eval_size=8000)
         if name == "paper":
             return model | transfer_paper(1024)
+        if self.answers == "all":
+            return model | dict(steps=5000, lr=4e-3, clip=1.0, eval_size=2000, eval_every=500)
         return model | dict(steps=12_000, lr=2e-3, clip=1.0)
 
     def graph(self) -> Array:
@@ -277,27 +352,58 @@ class Regression(Task):
 
     @in_random_order
     def sample(self, rng: Generator, batch_size: int, split: str = "train") -> Batch:
-        beta = rng.standard_normal((batch_size, self.d, 1), dtype=np.float32)
+        beta = _hidden(self._betas, rng, batch_size, self.pool, split)  # (B, d, 1)
         x = rng.standard_normal((batch_size, self.examples + 1, self.d), dtype=np.float32)
         projection = x @ beta  # (B, N + 1, 1)
-        y = projection ** {"lin": 1, "quad": 2, "cube": 3}[self.link]
+        y = projection ** _POWERS[self.link]
         sequence = np.zeros((batch_size, 2 * self.examples + 1, self.d), dtype=np.float32)
         sequence[:, 0::2] = x
         sequence[:, 1::2, :1] = y[:, :-1]  # each y is padded with zeros to the size of an x
+        asked = np.arange(0 if self.answers == "all" else self.examples, self.examples + 1)
         return Batch(
             x=torch.tensor(sequence),
-            y=torch.tensor(y[:, -1:]),
-            at=torch.tensor([2 * self.examples]),
-            weights=torch.ones(1),
-            latents={"projection": projection[:, -1]},
+            y=torch.tensor(y[:, asked]),
+            at=torch.tensor(2 * asked),
+            weights=torch.ones(len(asked)) / len(asked),
+            latents={"projection": projection[:, asked, 0]},
         )
+
+    def _betas(self, rng: Generator, count: int) -> Array:
+        return rng.standard_normal((count, self.d, 1), dtype=np.float32)
 
     def loss(self, output: Tensor, target: Tensor) -> Tensor:
         return (output - target).square().sum(-1)  # Eq. C.2
 
     def ideal(self, batch: Batch) -> Tensor | None:
         """There is no noise, so more examples than dimensions give y away."""
-        return batch.y if self.examples > self.d else None
+        if self.answers == "last":
+            return batch.y if self.examples > self.d else None
+        if self.link == "quad" and self.d > 8:  # too many signs to try
+            return None
+        early = [self._expected_y(batch, k) for k in range(min(self.d, self.examples) + 1)]
+        return torch.cat([torch.stack(early, 1).float(), batch.y[:, len(early) :]], 1)
+
+    def _expected_y(self, batch: Batch, k: int) -> Tensor:
+        """(B, 1): the mean of y over the betas that fit k examples. For lin it is least squares."""
+        sequence, power = batch.x.double(), _POWERS[self.link]
+        x, y, query = sequence[:, : 2 * k : 2], sequence[:, 1 : 2 * k : 2, :1], sequence[:, [2 * k]]
+        signs = torch.tensor(list(itertools.product([1, -1] if power == 2 else [1], repeat=k))).T
+        inverse = torch.linalg.pinv(x)
+        betas = inverse @ (signs * y.sign() * y.abs() ** (1 / power))  # a square hides the signs
+        likely = (-betas.square().sum(1) / 2).softmax(-1)  # (B, signs), by the prior
+        mean = (query @ betas)[:, 0]  # of beta . query, whose variance lies where no x has been
+        variance = (query - query @ inverse @ x).square().sum(-1)
+        moments = {1: mean, 2: mean**2 + variance, 3: mean**3 + 3 * mean * variance}
+        return (likely * moments[power]).sum(-1, keepdim=True)
+
+    def simpler(self, batch: Batch) -> dict[str, Tensor]:
+        """One step of gradient descent from beta = 0, of the best size for k examples."""
+        if (self.link, self.answers) != ("lin", "all"):
+            return {}
+        x, y, k = batch.x[:, 0::2], batch.x[:, 1::2, :1], batch.at // 2
+        gradients = F.pad(x[:, :-1] * y, (0, 0, 1, 0)).cumsum(1)  # summed over the examples so far
+        beta = gradients[:, k] / (k[:, None] + self.d + 1)
+        return {"one gradient step": (beta * x[:, k]).sum(-1, keepdim=True)}
 
     def metrics(self, output: Tensor, batch: Batch) -> dict[str, Tensor]:
         """The loss over E[y^2], so that always answering 0 scores 1."""
@@ -309,7 +415,7 @@ class Regression(Task):
     def describe(self, batch: Batch) -> str:
         x = batch.x[0].numpy()
         lines = [f"x = {x[t]}   y = {x[t + 1, 0]: .2f}" for t in range(0, len(x) - 1, 2)]
-        return "\n".join([*lines, f"x = {x[-1]}   y = ?   (the answer is {batch.y[0, 0, 0]:.2f})"])
+        return "\n".join([*lines, f"x = {x[-1]}   y = ?   (the answer is {batch.y[0, -1, 0]:.2f})"])
 
 
 # Modular exponentials ----------------------------------------------------------------------------
@@ -390,7 +496,7 @@ class Modexp(Task):
         goal = "zero_shot=0.999" if self.m else "last_shot=0.999"
         return model | recipe | dict(steps=20_000, train_goal=goal, stop_at_goal=self.m > 0)
 
-    def answer(self, block: Any, a: Any, b: Any, x: Any) -> Array:
+    def answer(self, block: Array | int, a: Array | int, b: Array | int, x: Array | int) -> Array:
         """a^x, b^x or b^(a^x) mod P, according to the block. The arguments broadcast."""
         base = np.where(block == 0, a, b)
         exponent = np.where(block == 2, self.inner[a, x], x)

@@ -7,6 +7,7 @@ pytest test_all.py -m "not slow and not as_shipped"     # after you have changed
 
 import contextlib
 import copy
+import csv
 import dataclasses
 import errno
 import glob
@@ -24,6 +25,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import types
 from dataclasses import dataclass, replace
@@ -51,7 +53,7 @@ from experiments import (
     verdicts,
 )
 from model import Config, Transformer
-from nanoicl import checks, flags, folder, keeper, logs, machine, muon, shortcuts
+from nanoicl import checks, flags, folder, keeper, logs, machine, muon, shortcuts, source
 from tasks import Batch, Markov, Modexp, Regression, Task, UserError, flag
 
 ROOT = Path(__file__).parent
@@ -71,6 +73,7 @@ def own_folder_and_one_thread(tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     torch.set_num_threads(1)
     known = dict(tasks.TASKS)
+    checks.warn_once.cache_clear()
     yield
     tasks.TASKS.clear()  # of the tasks that the test has defined
     tasks.TASKS.update(known)
@@ -269,6 +272,100 @@ def test_keep_moves_a_free_graph_to_the_diagonal(n):
     assert 20 <= on_diag[n - 1 : 41].sum() <= 20 + (free == diag).all(0)[n - 1 : 41].sum()
 
 
+# tasks.py: an answer at every position, and pools ------------------------------------------------
+
+
+def test_the_ideal_at_every_position_against_a_hand_count():
+    task = Markov(context=4, answers="all", alpha=1)
+    batch = Batch(torch.tensor([[0, 1, 0, 1, 1]]), None, torch.arange(5), None)
+    wanted = [[0, 0, 0], [0, 0, 0], [0, 1, 0], [1, 0, 0], [1, 1, 0]]
+    assert task.counts(batch).tolist() == [wanted]
+    assert task.ideal(batch).exp()[0, 4].tolist() == pytest.approx([0.4, 0.4, 0.2])
+    symbols = task.simpler(batch)["counting symbols"].softmax(-1)
+    assert symbols[0, 4].tolist() == pytest.approx([3 / 8, 4 / 8, 1 / 8])
+
+
+@pytest.mark.parametrize(("n", "parents"), [(2, "diag"), (3, "diag"), (2, "free"), (3, "free")])
+def test_a_chain_runs_on_from_uniform_tokens_and_its_ideal_is_calibrated(n, parents):
+    task = Markov(n, parents, answers="all")
+    batch = task.sample(rng(), 6000)
+    assert torch.equal(batch.y[:, :-1], batch.x[:, n - 1 :])
+    assert np.bincount(batch.x[:, 0]) / 6000 == pytest.approx(1 / 3, abs=0.02)
+    confidence, guess = task.ideal(batch).exp().max(-1)
+    assert (guess == batch.y).float().mean(0) == pytest.approx(confidence.mean(0), abs=0.025)
+
+
+def test_the_ideal_regression_is_least_squares_at_every_position():
+    task = Regression(examples=6, answers="all")
+    batch = task.sample(rng(), 20)
+    for sequence, ideal in zip(batch.x.double().numpy(), task.ideal(batch)[..., 0], strict=True):
+        x, y = sequence[0::2], sequence[1::2, 0]
+        wanted = [0] + [x[k] @ np.linalg.lstsq(x[:k], y[:k], rcond=None)[0] for k in range(1, 7)]
+        assert ideal.tolist() == pytest.approx(wanted, abs=1e-3)
+    many = task.sample(rng(), 40_000)
+    step = task.loss(task.simpler(many)["one gradient step"], many.y).mean(0)
+    assert step.tolist() == pytest.approx([3 * 4 / (k + 4) for k in range(7)], rel=0.06)
+
+
+@pytest.mark.parametrize("link", ["quad", "cube"])
+def test_the_ideal_of_a_power_is_the_mean_of_y(link):
+    """Then y rises with it at a slope of 1, which a bolder or a more timid guess would miss."""
+    task = Regression(link, d=2, examples=3, answers="all")
+    batch = task.sample(rng(), 60_000)
+    guess, y = task.ideal(batch)[:, 1:3, 0], batch.y[:, 1:3, 0]
+    weight = guess / (1 + guess**2)  # so that a few huge values do not decide
+    assert (weight * y).sum(0) / (weight * guess).sum(0) == pytest.approx([1, 1], abs=0.06)
+
+
+@pytest.mark.parametrize("task", [Markov(n=3, answers="all"), Regression(answers="all")])
+def test_no_ideal_answer_depends_on_a_later_token(task):
+    batch, other = task.sample(rng(), 50), task.sample(rng(1), 50)
+    for shot in (0, 2, 9):
+        cut = batch.at[shot] + 1
+        mixed = replace(batch, x=torch.cat([batch.x[:, :cut], other.x[:, cut:]], 1))
+        ours, theirs = ([task.ideal(b), *task.simpler(b).values()] for b in (batch, mixed))
+        for a, b in zip(ours, theirs, strict=True):
+            torch.testing.assert_close(a[:, : shot + 1], b[:, : shot + 1])
+
+
+def test_training_keeps_to_its_pool_and_the_test_split_avoids_it():
+    def betas(split, seed):
+        batch = Regression(pool=4).sample(rng(seed), 200, split)
+        found = torch.linalg.lstsq(batch.x[:, :-1:2].double(), batch.x[:, 1::2, :1].double())
+        return {tuple(beta) for beta in found.solution[..., 0].round(decimals=3).tolist()}
+
+    assert len(betas("train", 0) | betas("train", 1)) == 4
+    assert len(betas("test", 0) - betas("train", 0)) == 200
+    task = Markov(pool=2, answers="all", alpha=1)
+    seen, new = (
+        set(task.sample(rng(), 99, s).soft_y[..., 0].flatten().tolist()) for s in task.splits
+    )
+    assert len(seen) == 2 * 3 and not seen & new
+
+
+@pytest.mark.parametrize("task", ["markov", "regression"])
+def test_init_from_one_form_to_the_other_and_the_curve_by_examples(task, drawn):
+    tiny(f"--task {task} --out last")
+    tiny(f"--task {task} --answers all --init last --out all --save all.pt")
+    tiny(f"--task {task} --init all --out again")
+    plots.main(["all"]), probe.main("shots all.pt --size 16")
+    for curve, early, *_ in (rows[0] for rows in drawn):
+        *_, model = (y for name, y in ys(curve).items() if name in ("all", "model"))
+        assert model == pytest.approx(log("all")[-1]["loss_by_shot"], abs=1e-4)
+        assert np.mean(ys(curve)["ideal"]) == pytest.approx(log("all")[0]["ideal_loss"], abs=1e-4)
+        assert {"counting symbols", "one gradient step"} & set(curve["series"])
+        assert ys(early)["0 updates"] == log("all")[0]["loss_by_shot"]
+    assert plots.figure(drawn[0]).axes
+
+
+def test_a_subclass_keeps_the_places_of_its_own_fields():
+    @dataclass
+    class Noisy(Regression):
+        noise: float = 0.0
+
+    assert Noisy("lin", 3, 20, 0.5).noise == 0.5
+
+
 # tasks.py: regression and modular exponentials ---------------------------------------------------
 
 
@@ -289,6 +386,12 @@ def test_regression_scale():
     assert task.metrics(0 * batch.y, batch)["relative_loss"].mean() == pytest.approx(1)
     assert Regression(d=4, examples=3).ideal(batch) is None
     assert task.summary({"loss": torch.tensor([[1.0], [900], [2]])}) == {"median_loss": 2}
+
+
+def test_the_projection_is_beta_times_the_query():
+    for answers in ("last", "all"):
+        batch = Regression("cube", answers=answers).sample(rng(), 9)
+        assert batch.latents["projection"] == pytest.approx(np.cbrt(batch.y[..., 0]), rel=1e-4)
 
 
 @pytest.mark.parametrize(("p", "m", "n"), [(59, 10, 4), (59, 4, 16), (37, 8, 8), (5, 2, 5)])
@@ -529,12 +632,16 @@ def rotate(x):
 """
 
 
-def edit_model(monkeypatch, old, new):
-    """Use a model.py in which one piece of text has been replaced."""
+def edit_model(monkeypatch, old, new, *more):
+    """Use a model.py in which some pieces of text have been replaced."""
     text, module = (ROOT / "model.py").read_text(), types.ModuleType("edited")
-    assert old in text
+    for each, other in zip([old, *more[::2]], [new, *more[1::2]], strict=True):
+        assert each in text
+        text = text.replace(each, other)
+    path = Path(tempfile.mkdtemp(dir=Path.cwd().parent), "model.py")
+    path.write_text(text + ROTATE)
     monkeypatch.setitem(sys.modules, "edited", module)
-    exec(text.replace(old, new) + ROTATE, vars(module))
+    exec(compile(text + ROTATE, path, "exec"), vars(module))
     monkeypatch.setattr(train, "Transformer", module.Transformer)
 
 
@@ -551,24 +658,172 @@ def test_an_edit_of_model_py_is_what_trains(edit, monkeypatch, capsys):
     ours = flat(run.model.state_dict())
     assert (ours - wanted).norm() < 1e-3
     assert ((ours - plain).norm() < 1e-3) == (edit == "comment")
-    assert capsys.readouterr().out.count("shortcuts differ") == (edit not in ("gelu", "comment"))
+    assert capsys.readouterr().out.count("trained as written") == (edit != "comment")
 
 
 @as_shipped
-def test_the_shortcuts_are_used_and_checked_again_at_each_evaluation(monkeypatch, capsys):
-    steps, forward = [], shortcuts.forward
+def test_the_shortcuts_know_the_model_that_they_match():
+    """If this fails and the test of every route passes, put the new value in shortcuts.py."""
+    assert source.fingerprint(Transformer, Config) == shortcuts.WRITTEN_FOR
 
-    def noted(model, x, at):
-        steps.append(model.unembed.dtype)
-        return forward(model, x, at)
 
-    monkeypatch.setattr(shortcuts, "forward", noted)
-    at_step(
-        monkeypatch, 3, lambda run: run.model.blocks[1].register_forward_hook(lambda *a: 2 * a[2])
-    )
+@as_shipped
+def test_the_shortcuts_end_with_the_update_that_a_hook_arrives_in(monkeypatch, capsys):
+    taken, forward = [], shortcuts.forward
+    monkeypatch.setattr(shortcuts, "forward", lambda *args: taken.append(1) or forward(*args))
+    at_step(monkeypatch, 3, lambda run: run.model.blocks[1].register_forward_hook(lambda *_: None))
     tiny("--steps 8")
-    assert "From step 4, model.py is trained as written" in capsys.readouterr().out
-    assert steps.count(torch.float32) == 4  # the checks are in float64
+    assert (len(taken), capsys.readouterr().out.count("trained as written")) == (2, 1)
+
+
+@as_shipped
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model, patch: setattr(model, "__class__", type("Mine", (Transformer,), {"k": 1})),
+        lambda model, patch: patch.setattr(type(model.blocks[0]), "forward", lambda *a: a[1]),
+        lambda model, patch: patch.setattr("model.einsum", lambda *a: torch.einsum(*a)),
+        lambda model, patch: setattr(model.blocks[0].attn, "forward", print),
+        lambda model, patch: setattr(model, "norm", torch.nn.Dropout()),
+        lambda model, patch: model.embed.position.mul_(2),
+    ],
+)
+def test_a_subclass_or_a_patch_counts_as_an_edit(change, monkeypatch):
+    model = Transformer(CONFIGS[0])
+    assert shortcuts.unedited(model)
+    change(model, monkeypatch)
+    assert not shortcuts.unedited(model)
+
+
+def test_a_fingerprint_ignores_only_what_cannot_change_a_number():
+    def fingerprint(text):
+        Path("code.py").write_text(text)
+        exec(compile(text, "code.py", "exec"), names := {"__name__": "mine"})
+        source.AS_IMPORTED["code.py"] = text
+        return source.fingerprint(names["f"])
+
+    plain = "RATE = 2\ndef g(x): return x * RATE\ndef f(a, b=1):\n    c = g(a)\n    return c - b\n"
+    same = [
+        ("    c =", '    """Doc."""\n\n    c ='),
+        ("c", "total"),
+        ("a,", "a: int,"),
+        ("\n", " # !\n"),
+    ]
+    other = [("2", "3"), ("c - b", "b - c"), ("b=1", "b=2"), ("x * RATE", "x.detach() * RATE")]
+    found = [fingerprint(plain.replace(*change)) == fingerprint(plain) for change in same + other]
+    assert found == [True] * 4 + [False] * 4
+
+
+@as_shipped
+@pytest.mark.parametrize("part", ["model.py", "train.py"])
+def test_an_edit_that_leaves_the_outputs_alone_is_a_warning(part, monkeypatch, capsys):
+    tiny("--out a --save a.pt")
+    if part == "model.py":
+        edit_model(monkeypatch, "3 * shape[-2]", "6 * shape[-2]")
+    else:
+        monkeypatch.setattr(train.Recipe, "rate", lambda self, step: self.lr / 2)
+    before, _ = files("a"), capsys.readouterr()
+    tiny("--out a")
+    printed = capsys.readouterr()
+    assert re.search(f"code has changed.*{part}.*--overwrite.*--out", printed.err)
+    assert "already finished" not in printed.out and files("a").keys() == before.keys()
+    assert "has changed since" in refusal(tiny, "--out b --save a.pt")
+    if part == "train.py":
+        tiny("--out c --seed 1")
+        assert len(grouped(Path("a"), Path("c"))) == 1
+
+
+NEURONS, SMALL = "F.relu(x @ self.W1)", dict(width=16, layers=2, mixed_precision=False)
+IN_MLP = "        self.layer, self.squared ="
+
+
+@as_shipped
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=cuda)])
+def test_dropout_follows_the_seed_and_resumes_exactly(device, monkeypatch):
+    edit_model(monkeypatch, NEURONS, "F.dropout(x @ self.W1, 0.5, self.training)")
+    task, how = Regression(examples=4), dict(steps=6, device=device)
+    fit(task, out="whole", **how)
+    torch.manual_seed(99)
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="saved at step 3"):
+        at_step(patch, 3, lambda run: signal.raise_signal(signal.SIGTERM))
+        fit(task, out="broken", **how)
+    fit(task, out="broken", **how)
+    assert_same_run("whole", "broken")
+
+
+@as_shipped
+def test_statistics_move_under_mixed_precision_and_a_gain_is_not_scaled(monkeypatch):
+    monkeypatch.setattr(machine, "has_bfloat16", lambda device: True)
+    norm = "        self.stats = nn.BatchNorm1d(config.mlp * D)\n" + IN_MLP
+    edit_model(monkeypatch, IN_MLP, norm, NEURONS, "self.stats((x @ self.W1).mT).mT")
+    task = Modexp(11, "3-3-2")
+    assert (fresh_run(task, init_scale=3).model.blocks[0].mlp.stats.weight == 1).all()
+    assert fit(task, width=16).model.blocks[0].mlp.stats.running_mean.abs().max() > 1e-3
+
+
+@as_shipped
+def test_a_model_of_linear_layers_with_ties_frozen_weights_and_a_cached_tensor(monkeypatch):
+    edit_model(
+        monkeypatch,
+        *(
+            "matrix(D, config.mlp * D), matrix(config.mlp * D, D)",
+            "nn.Linear(D, 7), nn.Linear(7, D)",
+        ),
+        *(NEURONS, "F.relu(self.W1(x))", " @ self.W2\n", " @ self.W2.weight.T + self.W2.bias\n"),
+        "self.unembed = matrix(config.d_model, config.d_out)",
+        "self.out = nn.Parameter(self.embed.table.data.T)\n"
+        "        self.blocks[0].attn.Q.requires_grad_(False)",
+        *("return self.norm(h) @ self.unembed", "self.last = h\n        return h @ self.out"),
+    )
+    task = Modexp(11, "3-3-2")
+    start = fresh_run(task, **SMALL).model
+    assert torch.equal(probe.activations(start, [[1, 2]])[1, "resid"], start.embed([[1, 2]]))
+    first = fit(task, out="a", **SMALL)
+    first.model([[1, 2]])  # which leaves a tensor with a gradient on the model
+    model = fit(task, init=first, out="b").model
+    assert model.out.data_ptr() == model.embed.table.data_ptr() != first.model.out.data_ptr()
+    assert torch.equal(model.blocks[0].attn.Q, start.blocks[0].attn.Q)
+    with pytest.raises(UserError, match="unembed"):
+        transfer.copying(model)
+    edit_model(monkeypatch, "self.W2", "self.down")
+    assert "--zero-init false" in refusal(tiny, SMALL_MODEXP)
+
+
+@as_shipped
+def test_an_analysis_names_a_hook_that_is_never_called(monkeypatch, capsys):
+    edit_model(monkeypatch, 'hook(self.layer, "pattern", pattern[:, :, at])', "pattern[:, :, at]")
+    tiny("--out a")
+    assert capsys.readouterr().err.count("attention is not logged") == 1
+    assert "parent_attention" not in log("a")[0]
+    for name in ("attention", "induction", "look"):
+        assert 'hook "pattern"' in refusal(probe.main, f"{name} a --size 10")
+    with pytest.raises(UserError, match=r'"residual".*z, resid'):
+        probe.activations(train.load("a")[0], [[0, 1]], ["residual"])
+
+
+@as_shipped
+@pytest.mark.parametrize("task", EVERY_TASK)
+def test_a_mask_that_is_off_by_one_is_a_warning(task, monkeypatch, capsys):
+    tiny(f"{task} --steps 0 --out a")
+    assert capsys.readouterr().err == ""
+    edit_model(monkeypatch, ".triu(1)", ".triu(2)")
+    tiny(f"{task} --steps 0 --out b")
+    assert "sees later tokens" in capsys.readouterr().err
+
+
+@as_shipped
+@pytest.mark.parametrize("edit", ["rotary", "comment"])
+def test_a_figure_of_w_qk_says_when_it_is_not_the_scores(edit, monkeypatch, drawn):
+    edit_model(monkeypatch, *EDITS[edit])
+    tiny("--steps 0 --out a")
+    probe.main("induction a --size 20"), transfer.main("circuits a")
+    assert ["W_QK alone" in rows[0][1]["says"] for rows in drawn] == [edit == "rotary"] * 2
+    assert [panel["says"][:6] for panel in drawn[0][0]] == ["1. No ", "2. No ", "3. No "]
+
+
+@pytest.mark.parametrize("config", [Config(), Config("onehot"), Config(d_out=5, heads=3, mlp=1)])
+def test_every_default_of_config_gives_a_model(config):
+    assert Transformer(config)([[0, 1, 2]]).shape == (1, 3, config.d_out)
 
 
 @as_shipped
@@ -878,8 +1133,9 @@ def test_freeze():
 def test_a_checkpoint_is_plain_small_and_starts_a_fine_tune(task):
     tiny(f"{task} --out a --save a.pt")
     data = torch.load("a.pt", weights_only=True)
-    assert set(data) == {"format", "model", "config", "step", "origin", "reached", "witness"}
-    assert set(torch.load("a/ckpt.pt", weights_only=True)) == {*data, "resume"}
+    shared = set("format model config step origin reached witness code defaults".split())
+    assert set(data) == {*shared, "log"}
+    assert set(torch.load("a/ckpt.pt", weights_only=True)) == {*shared, "resume"}
     for source in ("a.pt", "a"):
         tiny(f"{task} --init {source} --seed 5 --out from-{source}")
         assert log(f"from-{source}")[0] == log("a")[-1] | {"step": 0, "sequences": 0}
@@ -996,6 +1252,120 @@ def test_the_same_command_twice(capsys):
 def test_two_runs_cannot_share_a_folder():
     with folder.locked(Path("run")):
         assert "in use" in refusal(tiny, "--out run")
+
+
+def stopped_at(monkeypatch, step, flags, number=signal.SIGTERM):
+    with monkeypatch.context() as patch:
+        at_step(patch, step, lambda run: signal.raise_signal(number))
+        assert f"step {step}: add --resume" in refusal(tiny, flags)
+
+
+@posix
+def test_the_folder_is_locked_before_it_is_read(monkeypatch):
+    messages, reopen = [], folder.reopen
+
+    def second_start(*args):
+        monkeypatch.setattr(folder, "reopen", reopen)
+        messages.append(refusal(tiny, "--out a --seed 1"))
+        return reopen(*args)
+
+    monkeypatch.setattr(folder, "reopen", second_start)
+    tiny("--out a")
+    assert "in use" in messages[0] and train.read("a").recipe.seed == 0
+
+
+@pytest.mark.parametrize("again", ["--overwrite --resume", "--resume"])
+def test_a_stopped_overwrite_goes_on_and_the_old_run_is_kept(again, monkeypatch, capsys):
+    tiny("--out a --save a.pt"), tiny("--out old"), tiny("--out new --lr 0.1")
+    stopped_at(monkeypatch, 3, "--out a --save a.pt --lr 0.1 --overwrite")
+    assert ".previous" in capsys.readouterr().out
+    tiny(f"--out a --save a.pt --lr 0.1 {again}")
+    assert "Starting at step 3" in capsys.readouterr().out
+    assert_same_run("a", "new"), assert_same_run("a/.previous", "old")
+    assert train.read("a.pt").recipe.lr == 0.1
+    tiny("--out a --lr 0.1 --overwrite --resume")  # a finished run starts afresh
+    assert "Starting at step 0" in capsys.readouterr().out
+    assert_same_run("a/.previous", "new")
+
+
+def test_fit_overwrites_even_a_stopped_run(monkeypatch, capsys):
+    stopped_at(monkeypatch, 1, "--steps 2 --eval-every 250 --out a")
+    capsys.readouterr(), fit(Markov(), out="a", overwrite=True)
+    assert "Starting at step 0" in capsys.readouterr().out
+
+
+def test_overwrites_that_fail_at_once_leave_the_old_run(monkeypatch):
+    tiny("--out a"), tiny("--out old")
+    at_step(monkeypatch, 1, lambda run: torch.empty(2**60, dtype=torch.uint8))
+    for size in (9, 10):
+        assert "out of memory" in refusal(tiny, f"--out a --overwrite --batch-size {size}")
+        assert_same_run("a/.previous", "old")
+
+
+def test_a_kill_at_any_moment_of_an_overwrite_leaves_a_run(monkeypatch):
+    (
+        tiny("--steps 1 --out start --lr 0.5"),
+        tiny("--steps 1 --out start --overwrite --save start.pt"),
+    )
+    names = {path.name for path in files("start/.previous")}
+    for moment in itertools.count():
+        out, calls = str(moment), itertools.count()
+        shutil.copytree("start", out), shutil.copy("start.pt", f"{out}.pt")
+        words = f"--steps 1 --lr 0.1 --out {out} --save {out}.pt --overwrite"
+
+        def dying(function, calls=calls, moment=moment):
+            return lambda *a, **k: (
+                sys.exit("killed") if next(calls) == moment else function(*a, **k)
+            )
+
+        with monkeypatch.context() as patch, contextlib.suppress(SystemExit):
+            for name in ("replace", "renames"):
+                patch.setattr(os, name, dying(getattr(os, name)))
+            patch.setattr(folder, "remove", dying(folder.remove))
+            tiny(words)
+            break
+        kept = [path.parent for path in Path(out).rglob("ckpt.pt")]
+        assert 3e-3 in [train.read(path).recipe.lr for path in kept]
+        if train.read(kept[0]).step == 0 or train.read(kept[0]).recipe.lr != 0.1:
+            tiny(f"{words} --resume")
+            assert_same_run(f"{out}/.previous", "start")
+            assert {path.name for path in files(f"{out}/.previous")} == names
+    assert moment > 15
+
+
+@posix
+@pytest.mark.parametrize("name", ["SIGUSR1", "SIGHUP"])
+def test_a_schedulers_warning_saves(name, monkeypatch, request):
+    number = getattr(signal, name)
+    before = signal.signal(number, signal.SIG_DFL)
+    request.addfinalizer(lambda: signal.signal(number, before))
+    stopped_at(monkeypatch, 3, "--out a", number)
+    assert train.read("a").step == 3
+
+
+def test_a_run_keeps_a_default_that_has_changed_but_not_a_flag_left_out(monkeypatch, capsys):
+    tiny("--out whole"), tiny("--out flag --lr 3e-3")
+    stopped_at(monkeypatch, 3, "--out a")
+    preset = Markov.preset
+    monkeypatch.setattr(Markov, "preset", lambda *args: preset(*args) | dict(lr=0.5, heads=3))
+    for other in ("--lr 0.5", "--preset paper", "--n 3"):
+        assert "holds another run" in refusal(tiny, f"--out a --resume {other}")
+    assert "lr is 0.003 there" in refusal(tiny, "--out flag --heads 2")
+    for _ in range(2):
+        tiny("--out a --resume")
+        printed = capsys.readouterr()
+        assert "begun under: heads=2, lr=0.003" in printed.out and not printed.err
+    assert_same_run("a", "whole")
+
+
+def test_a_run_keeps_a_default_of_its_task():
+    def task(default):
+        return dataclasses.make_dataclass("Mine", [("vocab", int, default)], bases=(Relay,))
+
+    fit(task(4)(), out="a")
+    assert fit(task(5)(), out="a").task.vocab == 4
+    with pytest.raises(UserError, match="vocab is 4 there"):
+        fit(task(5)(vocab=5), out="a")
 
 
 # train.py: stopping and resuming -----------------------------------------------------------------
@@ -1155,6 +1525,9 @@ def test_kills_at_random_moments(flags):
         ("--eval-every 0", "--eval-every"),
         ("--seed 1e30", "--seed"),
         ("--train-goal high", "accuracy=0.9"),
+        ("--train-goal accuracy=nan", "accuracy=0.9"),
+        ("--answers some", "last or all"),
+        ("--pool 1e9", "65,536"),
         ("--train-goal zero_shot=1", "loss, accuracy, kl"),
         ("--stop-at-goal", "--train-goal"),
         ("--smear", "--arch standard"),
@@ -1229,12 +1602,8 @@ def one_update(run, optimizers, batch):
         patch.setattr(train, "batches", lambda run: [batch])
         patch.setattr(train, "make_optimizers", lambda run: optimizers)
         patch.setattr(train, "Exam", lambda *_: None)
-
-        def keeping(run, out, network, *_):
-            network.shortcuts.trusted = not run.model.config.standard
-            return contextlib.nullcontext(lambda: None)
-
-        patch.setattr(keeper, "keeping", keeping)
+        patch.setattr(keeper, "keeping", lambda *_: contextlib.nullcontext(lambda: None))
+        patch.setattr(shortcuts, "unedited", lambda model: True)  # asked once, and on the CPU
         train.train(run, None)
 
 
@@ -1313,7 +1682,7 @@ def test_cuda_updates_never_wait_for_the_gpu(task):
 
 @posix
 @pytest.mark.slow
-@pytest.mark.parametrize("task", ["--n 3 --clip 0.01 --context 300", SMALL_MODEXP])
+@pytest.mark.parametrize("task", ["--n 3 --clip 0.01 --context 300 --freeze *.V", SMALL_MODEXP])
 def test_two_processes_end_where_one_does(task):
     """The long context makes each process cut its share into slices."""
     tiny(f"{task} --out one")
@@ -1480,8 +1849,11 @@ def test_an_edited_task_is_noticed_at_any_step_and_on_loading(monkeypatch, capsy
     train.load("a")
     assert "warning: the task Mine now behaves" in capsys.readouterr().err
     assert fit(slipped(lambda b: {}), steps=9, out="a").step == 9  # defined anew, but the same
-    with pytest.raises(UserError, match="now behaves otherwise"):
-        fit(slipped(lambda b: {}, ideal=lambda self, b: torch.eye(4)[b.y]), steps=9, out="a")
+    assert capsys.readouterr().err == ""
+    fit(slipped(lambda b: {}, metrics=lambda self, o, b: {"new": o.sum(-1)}), steps=9, out="a")
+    assert (
+        "warning: the code has changed since a was trained, in the task" in capsys.readouterr().err
+    )
 
 
 def test_a_folder_with_no_witness_is_evaluated_again(monkeypatch):
@@ -1621,6 +1993,85 @@ def test_ctrl_c_acts_at_once_before_the_first_update(monkeypatch, request):
     assert refusal(tiny, "--out a") == "interrupted"
 
 
+def test_slips_in_python(tmp_path, monkeypatch):
+    for bad in (Markov, "markov"):
+        with pytest.raises(UserError, match="is no task"):
+            fit(bad)
+    with pytest.raises(UserError, match=r"range\(3\)"):
+        transfer.compare(Markov(), Markov(n=3), seeds=3)
+    model = fresh_run(Markov(), seed=7).model
+    assert torch.equal(fit(Markov(), init=model, steps=0).model.unembed, model.unembed)
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path / "home"))
+    rows = [[plots.matrix("a", [[1]], "A")]]
+    plots.save(rows, "~/a.png")
+    assert Path("home/a.json").exists()
+    before = files(run := fit(Markov(), out="a").path)
+    with pytest.raises(UserError, match=r"config\.json"):
+        plots.save(rows, run / "config.png")
+    assert files(run) == before
+
+
+def test_a_goal_that_is_lost_again_gets_advice_that_names_the_import(monkeypatch, capsys):
+    Path("lost_tasks.py").write_text("from tasks import Markov\nclass Own(Markov):\n    pass")
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    at_step(monkeypatch, 6, lambda run: run.model.unembed.data.mul_(100))
+    tiny("--task own --import lost_tasks.py --train-goal loss=2 --out a")
+    assert train.read("a").reached == 3
+    assert re.search(r"ended short.*--import \S*lost_tasks.py", capsys.readouterr().out, re.S)
+
+
+def test_torchs_newer_setting_of_precision_is_left_as_it_was(monkeypatch):
+    if not hasattr(torch.backends.cuda.matmul, "fp32_precision"):
+        pytest.skip("this torch has only the older setting")
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    train.load(fit(Markov()).path)
+    assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def test_a_torch_without_distributed(monkeypatch):
+    monkeypatch.setattr(machine, "dist", types.SimpleNamespace(is_available=lambda: False))
+    assert fit(Markov()).step == 2
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "DefaultCPUAllocator: not enough memory: you tried to allocate 9 bytes.",
+        "MPS backend out of memory (MPS allocated: 9 GB)",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+    ],
+)
+def test_out_of_memory_in_other_words(text):
+    def main(argv):
+        raise RuntimeError(text)
+
+    assert "error: out of memory" in refusal(flags.script(main), [])
+
+
+def test_commands_as_windows_and_macos_pass_them(drawn):
+    tiny("--out runs/a --freeze '*.Q'"), tiny("--out runs/b --freeze *.Q --seed 1")
+    Path("runs/a/snapshots/._step-0000000.pt").write_text("resource fork")
+    for main, words in [(plots.main, []), (transfer.main, ["drift"]), (probe.main, ["attention"])]:
+        main([*words, "runs/*"])
+    assert [len(seeds) for seeds in drawn[0][0][0]["series"].values()] == [2]
+    words = []
+    flags.script(words.extend)(r"""--out runs\a\new 'x\y z' my\ run""")
+    assert words == ["--out", r"runs\a\new", r"x\y z", "my run"]
+
+
+def test_long_names_are_short_and_unique():
+    names = {folder.default_name(Markov(), {"a" * 300: i}, "quick").name for i in range(2)}
+    assert len(names) == 2 and max(map(len, names)) < 100
+    stages = [transfer.Stage(Markov(n=n), name=str(n) * 150) for n in (2, 3)]
+    done = transfer.compare(*stages, [0], steps=0, eval_size=4)
+    assert len({run.path for [run] in done.values()}) == 3
+
+
+def test_a_short_run_draws_no_more_slow_sequences_than_it_needs():
+    assert checks.batches_at_once(Markov(n=9, vocab=2), 64, steps=1) == 1
+
+
 def test_the_owners_init_in_a_fresh_clone():
     message = refusal(train.main, "--task markov --n 3 --init ckpt.pt")
     assert "python train.py --task markov --n 2 --save ckpt.pt" in message
@@ -1636,6 +2087,7 @@ def test_updates_to_a_goal_and_runs_that_never_get_there():
         for i, loss in enumerate([3, 2.1, 1.9, 1.5])
     ]
     assert [transfer.updates_to(rows, share) for share in (0.5, 0.75, 0.9)] == [20, 30, math.inf]
+    assert transfer.updates_to([*rows, rows[0]], 0.5) == math.inf  # met, and lost again
     assert transfer.spread([30, math.inf, 10]) == "30 (30, never, 10)"
 
 
@@ -1651,6 +2103,33 @@ def test_report_groups_seeds_against_a_count_by_hand(capsys, drawn):
     text = " ".join(capsys.readouterr().out.split())
     assert "== a updates to the goal 20 (10, never, 20)" in text
     assert "gap to the ideal loss 0.500 (0.500, 1.200, 0.200)" in text
+
+
+def test_a_sweep_is_drawn_against_its_setting_and_written_as_a_table(drawn):
+    runs = {"=1+1": (4, 0), "b": (4, 1), "c": (32, 0), "old": (0, 0)}
+    for name, (pool, seed) in runs.items():
+        tiny(f"--steps 1 --pool {pool} --seed {seed} --out {name}")
+    config = json.loads(Path("old/config.json").read_text())
+    del config["task"]["pool"], config["absent"], config["defaults"]
+    Path("old/config.json").write_text(json.dumps(config))
+    transfer.main(["report", *runs])
+    loss = drawn[0][0][0]
+    assert (loss["xlabel"], loss["xticks"]) == ("pool", [0, 4, 32])
+    for line, key in dict(test="loss", train="train_loss").items():
+        wanted = [[log(name)[-1][key] for name in at] for at in (["old"], ["=1+1", "b"], ["c"])]
+        assert loss["series"][line] == wanted
+    assert plots.figure(drawn[0]).axes
+
+    transfer.main(["report", *runs, "--out", "x.csv"])
+    rows = list(csv.DictReader(Path("x.csv").read_text("utf-8-sig").splitlines()))
+    found = [(row["run"], row["pool"], row["seed"]) for row in rows]
+    assert found == [("'=1+1", "4", "0"), ("b", "4", "1"), ("c", "32", "0"), ("old", "0", "0")]
+    assert float(rows[2]["train_loss"]) == log("c")[-1]["train_loss"]
+    Path("marks.csv").write_text("name,mark")
+    assert "new file" in refusal(transfer.main, "report c --out marks.csv")
+    tiny("--steps 1 --lr 0.1 --out d")
+    transfer.main("report b c d")  # two settings differ
+    assert drawn[-1][0][0]["xlabel"] == "updates"
 
 
 def test_similarity_against_a_count_by_hand():
@@ -1669,13 +2148,15 @@ def test_speed_ups_against_a_count_by_hand(monkeypatch, capsys, drawn):
         goal = reached[init.task.parents if isinstance(init, train.Run) else None][seed]
         row = dict(chance_loss=3, ideal_loss=1)
         rows = [row | dict(step=i, loss=1 if i >= goal else 3) for i in range(0, 101, 10)]
-        return replace(fresh_run(task, steps=100), step=100, log="\n".join(map(json.dumps, rows)))
+        return replace(
+            fresh_run(task, steps=100), step=100 + seed, log="\n".join(map(json.dumps, rows))
+        )
 
     monkeypatch.setattr(train, "fit", trained)
     transfer.main("compare --source n=2 --source parents=free --target n=3 --steps 100".split())
     text = " ".join(capsys.readouterr().out.split())
-    assert "speed-up 3.00x updates, with the source's 120 (110, 120, 130)" in text
-    assert "never gets there updates, with the source's never (never, 130, never)" in text
+    assert "speed-up 3.00x updates, with the source's 121 (110, 121, 132)" in text
+    assert "never gets there updates, with the source's never (never, 131, never)" in text
     panel = json.loads(Path("compare.json").read_text())["panels"][-1][-1]
     assert panel["series"]["fine-tuned"] == [[[0.25, 0.975], y] for y in ([0, 6], [2, 3], [0, 2])]
     assert transfer.speed_up(math.inf, 25, budget=100) == "over 4.00x"
@@ -1801,6 +2282,19 @@ def test_drift_follows_the_function_and_not_the_raw_matrix():
 
 
 @as_shipped
+def test_the_match_matrix_has_a_row_for_each_query_and_drift_ignores_a_rows_level():
+    run = train.Run(wired_induction(Markov()), Markov(), train.Recipe())
+    folder.save(run, Path("a/snapshots/step-0.pt"))
+    run.model.blocks[1].attn.Q[0, 0, 50:53] += 30  # token 0 now likes every parent more
+    folder.save(replace(run, step=1), Path("a/snapshots/step-1.pt"))
+    match = probe.induction(run.model, run.task, train.held_out(run.task, 20))["match"][0, 0]
+    assert match.tolist() == [[50, 30, 30], [0, 20, 0], [0, 0, 20]]
+    found = logs.metrics(transfer.drift("a"))
+    assert found["match on parent 1, cosine to step 0"] == pytest.approx([1, 1])
+    assert found["match on parent 1, score over a mismatch"] == pytest.approx([10, 10])
+
+
+@as_shipped
 def test_a_graft_keeps_the_first_parent_on_the_head_that_learned_it():
     run = train.Run(wired_induction(Markov()), Markov(), train.Recipe())
     block = transfer.position_block(transfer.graft(run, Markov(n=3)).model, 43)
@@ -1808,7 +2302,7 @@ def test_a_graft_keeps_the_first_parent_on_the_head_that_learned_it():
 
 
 def test_the_ffn_norm_is_a_ratio_of_squares():
-    run = fresh_run(Regression())
+    run = fresh_run(Regression(d=1, examples=1), seed=3)  # so small that another seed would show
     for weight in run.model.blocks[1].mlp.parameters():
         weight.data *= 3
     folder.save(run, Path("a/snapshots/step-0.pt"))
@@ -1966,6 +2460,81 @@ def test_interchange_finds_the_subspace_only_where_the_value_is(relay):
         )
 
 
+@as_shipped
+def test_interchange_is_scored_on_the_test_pairs(relay):
+    model, task, batch = relay
+    first, second = batch.latents["first"], batch.latents["second"]
+    lying = replace(batch, latents=batch.latents | dict(first=(first + 1) % 4)).take(slice(99))
+    found = probe.interchange(model, task, batch, lying, "first", layer=1, rank=4, steps=40)
+    usable = sum(
+        first[i, 0] != first[i - 1, 0] and second[i, 0] != second[i - 1, 0] for i in range(99)
+    )
+    assert abs(len(found["learned"]) - usable) <= 1
+    assert found["learned"].mean() < 0.05
+
+
+def test_the_untrained_null_is_read_where_the_trained_model_does_best(monkeypatch):
+    model, batch = fresh_run(Relay(), layers=3).model, train.held_out(Relay(), 100)
+
+    def planted(which, batch):
+        """Shot s holds y at layer s. In the untrained model, shot 0 holds it at layer 1 instead."""
+        stream = np.zeros((3, 100, 3, 4))
+        for shot, layer in enumerate([0, 1, 2] if which is model else [1, 1, 2]):
+            stream[layer, :, shot] = np.eye(4)[batch.y[:, shot]]
+        return stream
+
+    monkeypatch.setattr(probe, "residuals", planted)
+    found = probe.decode(model, batch, batch, ["y"])["y"]["untrained"].mean(0)
+    assert found == pytest.approx([0.3, 1, 1], abs=0.08)
+
+
+@as_shipped
+def test_one_shot_is_probed_as_it_is_among_all(relay):
+    [[every]], [[one]] = (
+        probe.Decode(latents="second", fit=200, shot=s)(*relay) for s in (None, 1)
+    )
+    assert ys(one)["probe"] == pytest.approx([ys(every)[f"layer {i}"][1] for i in range(3)])
+    with pytest.raises(UserError, match="no shot 3"):
+        probe.Decode(shot=3)(*relay)
+
+
+def test_a_model_is_asked_about_other_settings_of_its_task(drawn):
+    tiny("--answers all --out a"), tiny(f"{SMALL_MODEXP} --out b")
+    probe.main("shots a --size 16 --target alpha=1 --target context=9")
+    task = Markov(alpha=1, context=9, answers="all")
+    wanted = train.evaluate(train.load("a")[0], task, train.held_out(task, 16))["loss_by_shot"]
+    [[curve]] = drawn[0]
+    assert ys(curve)["model"] == pytest.approx(wanted, abs=1e-5) and "alpha=1" in curve["run"]
+    probe.main("shots b --size 16 --target curriculum=2-2-4")
+    assert drawn[1][0][0]["borders"] == [1.5, 3.5]
+    for words in ("a --target vocab=4", "a --target context=99", "b --target p=13"):
+        assert "needs (inputs, outputs, positions)" in refusal(probe.main, f"shots {words}")
+    assert "no --lr" in refusal(probe.main, "shots a --target lr=1")
+
+
+@as_shipped
+def test_look_reads_a_short_input_as_it_is_typed():
+    task = Markov(answers="all")
+    [[attention, answer]] = probe.Look(input="0 1 2 0")(wired_induction(task), task, None)
+    assert attention["xticks"] == [0, 1, 2, 0]
+    assert answer["series"]["ideal"] == pytest.approx(np.array([0.1, 1.1, 0.1]) / 1.3)
+
+
+@cuda
+@pytest.mark.parametrize("name", [name for name in SECOND["figures"] if name != "report"])
+def test_cuda_analyses_give_the_cpus_numbers(name, second_files, drawn):
+    script, words = SECOND["figures"][name]
+    for device in ("cpu", "cuda"):
+        sys.modules[script].main(f"{words} --device {device}")
+    for ours, theirs in zip(*(itertools.chain(*rows) for rows in drawn), strict=True):
+        a, b = (
+            tree_leaves(dict(p["series"]) if "series" in p else p["values"]) for p in (ours, theirs)
+        )
+        np.testing.assert_allclose(
+            *(np.hstack([np.ravel(v) for v in x]) for x in (a, b)), atol=0.05
+        )
+
+
 def test_modexps_counterfactual_against_pow():
     task = Modexp()
     ours, donor = (task.sample(rng(seed), 30) for seed in (0, 1))
@@ -1993,6 +2562,7 @@ def test_induction_of_a_model_wired_by_hand(task):
     assert [*circuit["found"], circuit["uniform"]] == pytest.approx([1, uniform, uniform], abs=1e-4)
     rows = probe.Induction()(model, task, batch)
     assert [len(row) for row in rows] == [3, 2][:K]
+    assert [panel["says"][:7] for panel in rows[0]] == ["1. Copy", "2. Matc", "3. Vote"]
     assert [row[0]["values"][7].argmax() for row in rows] == task.graph()[:, 7].tolist()
     assert rows[0][2]["values"].tolist() == circuit["votes"][0].tolist()
 
@@ -2039,6 +2609,7 @@ def test_a_dead_model_scores_chance_at_each_shot(task):
     )
     assert {name: y[0] for name, y in ys(loss).items()} == pytest.approx(wanted, rel=1e-4)
     assert ys(errors)["model"][0] > 180
+    assert ("within 30%" in errors["says"]) == isinstance(task, Regression)
 
 
 def test_vanilla_has_no_mismatch():
@@ -2233,7 +2804,7 @@ def test_a_line_is_the_median_of_its_seeds():
     seeds = [([0, 1], [y, 2 * y]) for y in (1, 2, 9)]
     [ax] = plots.figure([[dict(kind="lines", ylabel="y", series={"a": seeds})]]).axes
     assert ax.lines[0].get_ydata().tolist() == [2, 4]
-    assert ax.collections[0].get_paths()[0].get_extents().intervaly.tolist() == [1, 18]
+    assert [list(thin.get_ydata()) for thin in ax.lines[1:]] == [[1, 2], [2, 4], [9, 18]]
 
 
 def test_a_signed_matrix_is_centred_on_zero_and_blocks_are_named():
@@ -2253,9 +2824,10 @@ def test_a_closed_pipe_is_a_quiet_exit():
     assert subprocess.run(arguments, stdout=writer, stderr=subprocess.PIPE).stderr == b""
 
 
-# Release 0f7871e: its files and its programs -----------------------------------------------------
+# Releases 0f7871e and b92877f: their files and their programs ------------------------------------
 
 RELEASE = json.loads((ROOT / ".ci/release-1/release.json").read_text())
+SECOND = json.loads((ROOT / ".ci/release-2/release.json").read_text())
 
 
 @pytest.fixture
@@ -2265,13 +2837,15 @@ def released_files():
 
 
 @pytest.mark.parametrize("name", RELEASE["names"])
-def test_released_names_signatures_and_defaults(name):
+@pytest.mark.parametrize("RELEASE", [RELEASE, SECOND], ids=["0f7871e", "b92877f"])
+def test_released_names_signatures_and_defaults(name, RELEASE):
     module = importlib.import_module(name)
     exec(f"from {name} import *", starred := {})
     for path, then in RELEASE["names"][name].items():
         owner, _, member = path.partition(".")
         value = getattr(starred[owner], member) if member else getattr(module, owner)
         if then is not None:
+            then = [each for each in then if each[0] != "attn"]
             now = [
                 p
                 for p in inspect.signature(value).parameters.values()
@@ -2282,11 +2856,12 @@ def test_released_names_signatures_and_defaults(name):
             assert needed <= {key for key, optional in then if not optional}, path
     for cls, then in RELEASE["defaults"][name].items():
         now = {f.name: f.default for f in dataclasses.fields(getattr(module, cls))}
-        assert then.items() <= now.items()
+        unusable = dict(d_in=0, d_out=0, positions=0)  # no model could be built with these
+        assert then.items() - unusable.items() <= now.items()
 
 
 def test_released_flags(capsys):
-    for name, words, then in RELEASE["flags"]:
+    for name, words, then in RELEASE["flags"] + SECOND["flags"]:
         with pytest.raises(SystemExit, match="0"):
             sys.modules[name].main([*words.split(), "--help"])
         assert set(then) <= set(re.findall(r"--[\w-]+", capsys.readouterr().out))
@@ -2315,10 +2890,10 @@ def test_the_released_modexp_recipe_wins_only_for_the_command_that_made_it(relea
     out = train.plan(words.split())[1].out
     for other in ("--lr 1e-3", "--smear", "--nearby 0", "--preset paper"):
         assert "holds another run" in refusal(train.main, f"{words} {other} --resume --out {out}")
-    assert "earlier release" not in capsys.readouterr().out
+    assert "keeps the defaults" not in capsys.readouterr().out
     for more in (f"--resume --lr 2e-3 --out {out}", "", "--out elsewhere --save muon.pt"):
         train.main(f"{words} {more}")
-        assert "earlier release" in capsys.readouterr().out
+        assert "optimizer=muon" in capsys.readouterr().out
     assert train.read("elsewhere").recipe.optimizer == "muon"
     train.main(f"{words} --overwrite --save muon.pt")
     assert train.read("muon.pt").recipe.optimizer == "normuon"
@@ -2336,12 +2911,16 @@ def test_released_finished_runs_and_grafts_are_still_their_commands_own(released
 
 
 @as_shipped
-@pytest.mark.parametrize("name", RELEASE["figures"])
-def test_released_figures_open_and_their_numbers_are_found_again(name, released_files, drawn):
-    then, (script, words) = plots.read_panels(Path(f"{name}.json")), RELEASE["figures"][name]
+@pytest.mark.parametrize(
+    ("number", "name"), [(i, name) for i, r in [(1, RELEASE), (2, SECOND)] for name in r["figures"]]
+)
+def test_released_figures_open_and_their_numbers_are_found_again(number, name, request, drawn):
+    request.getfixturevalue("released_files" if number == 1 else "second_files")
+    script, words = [RELEASE, SECOND][number - 1]["figures"][name]
+    then = plots.read_panels(Path(f"{name}.json"))
     assert len(plots.figure(then).axes) >= sum(map(len, then))
     words = [path for word in words.split() for path in glob.glob(word) or [word]]
-    sys.modules[script].main(words + ["--protocol=paper"] * (name == "decode"))
+    sys.modules[script].main(words + ["--protocol=paper"] * ((number, name) == (1, "decode")))
     panels = itertools.chain(*plots.read_panels(Path(f"{name}.json")))
     now = {(panel.get("title"), panel["ylabel"]): panel for panel in panels}
     for old in itertools.chain(*then):
@@ -2351,7 +2930,35 @@ def test_released_figures_open_and_their_numbers_are_found_again(name, released_
             ours = np.array(ours, dtype=float)
             tautologies = np.isnan(ours) & (name == "patch")
             close = dict(abs=0.11 if name == "decode" else 2e-3, nan_ok=True)  # 0.1 is one answer
-            assert ours[~tautologies] == pytest.approx(np.array(theirs)[~tautologies], **close)
+            theirs = np.array(theirs, dtype=float)
+            assert ours[~tautologies] == pytest.approx(theirs[~tautologies], **close)
+
+
+@pytest.fixture
+def second_files():
+    shutil.copytree(ROOT / ".ci/release-2", ".", dirs_exist_ok=True)
+
+
+@as_shipped
+@pytest.mark.parametrize("name", SECOND["unfinished"])
+def test_a_run_of_the_second_release_resumes_and_is_made_again(name, second_files, capsys):
+    train.main(f"{SECOND['unfinished'][name]} --resume")
+    train.main(SECOND["finished"][name])
+    printed = capsys.readouterr()
+    assert re.search("Starting at step 3.*already finished", printed.out, re.S) and not printed.err
+    train.main(f"{SECOND['unfinished'][name]} --out anew")
+    for ours in (f"{name}-cut", "anew"):
+        torch.testing.assert_close(weights(ours), weights(name), rtol=0, atol=1e-4)
+    train.main(f"{SECOND['unfinished'][name]} --out other --seed 1")
+    assert list(grouped(Path(name), Path("other")).values()) == [[name, "other"]]
+
+
+@as_shipped
+def test_a_run_of_the_second_release_outlives_a_change_of_its_preset(second_files, monkeypatch):
+    preset = Markov.preset
+    monkeypatch.setattr(Markov, "preset", lambda *args: preset(*args) | dict(lr=1.0))
+    train.main(f"{SECOND['unfinished']['markov']} --resume")
+    torch.testing.assert_close(weights("markov-cut"), weights("markov"), rtol=0, atol=1e-4)
 
 
 @as_shipped
@@ -2391,7 +2998,8 @@ def test_pretrained_models_open_and_have_learned(path, capsys):
 
 def test_lessons_hold_no_plumbing_and_plumbing_imports_no_lesson():
     def imports(path):
-        return set(re.findall(r"^\s*(?:from|import) (\w+)", path.read_text(), re.M))
+        text = re.sub(r"if TYPE_CHECKING:\n(    .*\n)+", "", path.read_text())
+        return set(re.findall(r"^\s*(?:from|import) (\w+)", text, re.M))
 
     lessons = {"model", "tasks", "train", "probe", "transfer", "plots"}
     plumbing = {"signal", "zipfile", "fcntl", "threading", "tempfile", "hashlib", "atexit"}

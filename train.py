@@ -9,7 +9,6 @@ Transfer, or Sec. 2.2 of Curricula. The shape letters are explained in model.py.
 
 from __future__ import annotations
 
-import copy
 import json
 import math
 import os
@@ -23,21 +22,21 @@ import torch
 from torch import Tensor, nn
 
 from model import EVERYWHERE, Config, Hook, Positions, Transformer, no_hook
-from nanoicl import checks, earlier, flags, folder, keep_released_names, keeper, machine
+from nanoicl import checks, flags, folder, keep_released_names, keeper, machine, muon, source
 from nanoicl.flags import Settings, UserError, flag, list_flag, user_path
-from nanoicl.muon import Muon, Together
 from tasks import Batch, Task
 
 
 def train(run: Run, out: Path, compile: bool = False) -> None:
-    """Train run.model on run.task until the recipe's steps are done, saving to the folder `out`."""
+    """Train run.model on run.task until run.finished, saving to the folder `out`."""
     task, recipe = run.task, run.recipe
+    optimizer = muon.Together(make_optimizers(run), run)  # AdamW and Muon, driven as one
     network = machine.Network(run.model, compile, recipe.mixed_precision)  # the model, but faster
-    optimizer = Together(make_optimizers(run), run)  # AdamW, and Muon if the recipe asks for it
     exam = Exam(task, recipe.eval_size, recipe.goal)  # fixed sequences, on which the log is taken
 
-    with keeper.keeping(run, out, network, optimizer, exam) as evaluate_and_save:
+    with keeper.keeping(run, out, optimizer, exam) as evaluate_and_save:
         for batch in batches(run):  # new sequences for every update
+            machine.seed_dropout(recipe.seed, run.step)  # in case you add some
             for part in network.slices(batch):  # the whole batch, unless it is too large at once
                 output = network(part.x, part.at)  # (B, A, d_out): a prediction for each answer
                 losses = task.loss(output, part.y)  # (B, A): by default, the cross-entropy
@@ -48,14 +47,18 @@ def train(run: Run, out: Path, compile: bool = False) -> None:
             optimizer.step(lr=recipe.rate(run.step))
             optimizer.zero_grad()
             run.step += 1
-            evaluate_and_save()  # when either is due. It also stops the loop after a Ctrl-C.
+            if recipe.weight_average:
+                # The model that is evaluated and saved is then a running average of the weights.
+                # It is a plain mean at first, so that the random initial ones are soon forgotten.
+                optimizer.average_weights(share=max(1 - recipe.weight_average, 1 / run.step))
+            evaluate_and_save()  # exam.take(run), when it is due. A Ctrl-C stops the loop here.
 
 
 def batches(run: Run) -> Iterator[Batch]:
     """The remaining batches. They depend on the seed and the step alone, so a run can resume."""
-    size, device = run.recipe.batch_size, run.model.unembed.device
+    size, device = run.recipe.batch_size, machine.device_of(run.model)
     rank, ranks = machine.world()
-    ahead = checks.batches_at_once(run.task, size)  # one large sample is faster than many small
+    ahead = checks.batches_at_once(run.task, size, run.recipe.steps)  # one large draw is faster
     first = run.step
     for step in range(first, run.recipe.steps):
         if run.finished:
@@ -78,11 +81,15 @@ def make_optimizers(run: Run) -> list[torch.optim.Optimizer]:
         weights[name].requires_grad_(False)
     trained = [weight for weight in weights.values() if weight.requires_grad]
     matrices = {weight for weight in run.model.blocks.parameters() if weight.ndim > 1}
-    for_muon = matrices if "muon" in recipe.optimizer else set()
-    for_adamw = [{"params": [w for w in trained if w not in for_muon]}]
+    in_muon = matrices if recipe.optimizer in ("muon", "normuon") else set()
+    for_muon = [weight for weight in trained if weight in in_muon]
+    for_adamw = [weight for weight in trained if weight not in in_muon]
+    # Muon orthogonalises each matrix's update. That leaves small entries, so its learning rate is
+    # four times --lr. NorMuon also makes the updates of a matrix's neurons even in size.
+    normuon = recipe.optimizer == "normuon"
     optimizers = [
-        Muon([w for w in trained if w in for_muon], recipe.weight_decay, "nor" in recipe.optimizer),
-        torch.optim.AdamW(for_adamw, weight_decay=recipe.weight_decay, fused=True),
+        muon.Muon(for_muon, recipe.weight_decay, even=normuon, lr_factor=4, momentum=0.92),
+        torch.optim.AdamW([{"params": for_adamw}], weight_decay=recipe.weight_decay, fused=True),
     ]
     for optimizer, state in zip(optimizers, run.moments, strict=False):  # if the run is resumed
         optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
@@ -97,7 +104,14 @@ class Exam:
 
     def __init__(self, task: Task, size: int, goal: Collection[str] = ()):
         self.task, self.test, self.seen = task, held_out(task, size), held_out(task, size, "train")
-        self.goal, self.baselines = goal, baselines(task, self.test)
+        self.goal, self.baselines = goal, baselines(task, self.test) | _curves(task, self.test)
+
+    def take(self, run: Run) -> dict[str, Any]:
+        """A row of the log. An evaluation that meets the goal counts towards Run.finished."""
+        row = self.row(run.model)
+        if run.recipe.goal and not run.recipe.missed(row):
+            run.reached += 1
+        return row
 
     def row(self, model: Transformer) -> dict[str, Any]:
         row = evaluate(model, self.task, self.test)
@@ -113,11 +127,12 @@ def held_out(task: Task, size: int, split: str = "test") -> Batch:
 
 
 def predict(model: Transformer, x: Tensor, at: Positions, hook: Hook = no_hook) -> Tensor:
-    """model(x, at) without gradients. It runs in slices, and calls the hook for each slice."""
-    x = checks.model_input(x, model.embed.table, model.config.positions)
+    """model(x, at) without gradients, as a CPU tensor. The hook is called for each slice."""
+    x, device = checks.sequences(x, model.config.d_in), machine.device_of(model)
+    checks.require_sites(model, x, hook)
     with machine.in_mode(model, training=False):
         parts = x.split(machine.slice_size(model, x))
-        return torch.cat([model(part.to(model.unembed.device), at, hook).cpu() for part in parts])
+        return torch.cat([model(part.to(device), at, hook).cpu() for part in parts])
 
 
 def evaluate(model: Transformer, task: Task, test: Batch, hook: Hook = no_hook) -> dict[str, Any]:
@@ -133,7 +148,8 @@ def evaluate(model: Transformer, task: Task, test: Batch, hook: Hook = no_hook) 
     if len(test.at) > 1:
         row |= {f"{name}_by_shot": value.mean(0) for name, value in metrics.items()}
     if (graph := task.graph()) is not None:
-        row["parent_attention"] = parent_attention(model, test.x[:256], graph)
+        with checks.if_hooked():
+            row["parent_attention"] = parent_attention(model, test.x[:256], graph)
     return {name: value.double().round(decimals=6).tolist() for name, value in row.items()}
 
 
@@ -147,10 +163,22 @@ def baselines(task: Task, test: Batch) -> dict[str, float]:
     }
 
 
+def _curves(task: Task, test: Batch) -> dict[str, list[float]]:
+    """The loss after each number of examples, of the ideal predictor and of simpler ones."""
+    if len(test.at) == 1 or task.block_names:
+        return {}
+    return {
+        f"loss_by_shot_of_{name}": task.loss(output, test.target).mean(0).numpy().round(6).tolist()
+        for name, output in ({"ideal": task.ideal(test)} | task.simpler(test)).items()
+        if output is not None
+    }
+
+
 def mean_attention(model: Transformer, x: Tensor) -> Tensor:
     """(layers, H, T, S): every head's attention pattern, averaged over the sequences."""
     total = torch.zeros(model.config.layers, model.config.heads, x.shape[1], x.shape[1])
 
+    @checks.needs("pattern")
     def add_up(layer: int, site: str, value: Tensor) -> None:
         if site == "pattern":
             total[layer] += value.sum(0).cpu()
@@ -185,7 +213,7 @@ class Recipe(Settings):
     weight_decay: float = flag(0.0, "decoupled, as in AdamW")
     clip: float = flag(0.0, "largest gradient norm; 0 for no clipping")
     labels: str = flag("soft", "soft: the true distribution, if known", choices="soft sampled")
-    freeze: str = list_flag("", "weights not to train, as in 'blocks.1.*,unembed'")
+    freeze: str = list_flag("", "weights not to train, as in blocks.1.*,unembed")
     seed: int = flag(0, "of the initial weights and the training data", 0, 2**32 - 1)
     eval_every: int = flag(250, "updates between evaluations", 1)
     eval_size: int = flag(2000, "sequences in the fixed evaluation set", 1, 1_000_000)
@@ -198,6 +226,14 @@ class Recipe(Settings):
     @property
     def goal(self) -> dict[str, float]:
         return checks.goal(self.train_goal)
+
+    def missed(self, row: dict[str, Any]) -> list[str]:
+        """Where an evaluation falls short of the goal. A loss must be low, and all else high."""
+
+        def met(name: str, value: float, wanted: float) -> bool:
+            return value <= wanted if "loss" in name or name == "kl" else value >= wanted
+
+        return [k for k, wanted in self.goal.items() if not met(k, row[f"train_{k}"], wanted)]
 
     def rate(self, step: int) -> float:
         """The learning rate of an update, counting from 0."""
@@ -224,6 +260,8 @@ class Run:
     origin: dict[str, Any] = field(default_factory=dict, repr=False)  # the source's settings
     path: Path | None = None  # its folder or file, once it has one
     reached: int = 0  # how many evaluations have met the recipe's goal
+    code: dict[str, str] = field(default_factory=dict, repr=False)  # fingerprints of the source
+    defaults: dict[str, Any] = field(default_factory=dict, repr=False)  # the settings not given
 
     def settings(self) -> dict[str, Any]:
         """All that decides the result, given the code."""
@@ -238,7 +276,10 @@ class Run:
 
     @property
     def finished(self) -> bool:
-        """At the last step, or a little past the goal, since unseen cases lag. They have no say."""
+        """At the last step, or when three evaluations have met the goal on the training split.
+
+        The two more give the unseen cases, which lag and have no say, time to catch up.
+        """
         return self.step == self.recipe.steps or (self.recipe.stop_at_goal and self.reached >= 3)
 
     @property
@@ -253,15 +294,18 @@ class Run:
         return self.finished or self.step % math.ceil(steps / 10) == 0 or self.step in early
 
 
+_Init = Run | Transformer | Config | str | os.PathLike | None  # what a run may start from
+
+
 def fit(
     task: Task,
     *,
     preset: str = "quick",
-    init: Run | Config | str | os.PathLike | None = None,
+    init: _Init = None,
     out: str | os.PathLike | None = None,
     save: str | os.PathLike | None = None,
     resume: bool = True,
-    overwrite: bool = False,
+    overwrite: bool | str = False,
     **settings: Any,
 ) -> Run:
     """Train a model, or fine-tune `init`, and return the run. Each flag of train.py is a keyword.
@@ -270,30 +314,42 @@ def fit(
     tuned = fit(Markov(n=3), init=source, lr=1e-3)
     """
     sizes, recipe, where = flags.keywords(settings, Config, Recipe, machine.Machine)
-    init_path = init.path if isinstance(init, Run) else None if isinstance(init, Config) else init
-    out = user_path(
-        out or folder.default_name(task, flags.changed(task) | sizes | recipe, preset, init_path)
-    )
-    save = user_path(save) if save else None
     with machine.using(machine.Machine(**where)) as device:
         run = start(task, preset, init, **sizes, **recipe)
-        if not overwrite:
-            run = earlier.as_begun(run, start, preset, init, sizes | recipe, out, save)
-        run = keeper.open_run(run, out, save, init_path, resume, overwrite, Exam)
-        run.model.to(device)
-        keeper.announce(run, out)
-        train(run, out, where.get("compile", False))
-    run.model.cpu().requires_grad_().eval()
-    run.path = out
-    keeper.finish(run, save, overwrite, preset, recipe)
+        parent = init.path if isinstance(init, Run) else init
+        parent = parent if isinstance(parent, str | os.PathLike) else None
+        typed = flags.changed(task) | sizes | recipe
+        out = user_path(out or folder.default_name(task, typed, preset, parent))
+        save = user_path(save) if save else None
+
+        def under(task: Task, defaults: dict[str, Any]) -> Run:
+            return _start(task, _defaults(task, preset) | defaults, init, sizes, recipe)
+
+        with keeper.opening(run, under, out, save, parent, resume, overwrite) as run:
+            run.model.to(device)
+            keeper.announce(run, out)
+            train(run, out, where.get("compile", False))
+    keeper.advise(run, preset, recipe)
     return run
 
 
-def start(task: Task, preset: str = "quick", init: Any = None, **settings: Any) -> Run:
+def start(task: Task, preset: str = "quick", init: _Init = None, **settings: Any) -> Run:
     """A run at step 0. A setting beats the task's preset, which beats the defaults."""
     checks.check_task(task, Config, Recipe, machine.Machine)
     sizes, recipe = flags.keywords(settings, Config, Recipe)
-    usual_sizes, usual_recipe = flags.keywords(_defaults(task, preset), Config, Recipe)
+    run = _start(task, _defaults(task, preset), init, sizes, recipe)
+    usual = flags.defaults_of(type(task), Config, Recipe) | _defaults(task, preset)
+    run.defaults = flags.left_out(usual, task, sizes | recipe) | {"preset": preset.lower()}
+    run.code = {
+        "model.py": source.fingerprint(type(run.model), Config),
+        "the task": source.fingerprint(type(task)),
+        "train.py": source.fingerprint(train, _start, Run, Recipe),
+    }
+    return run
+
+
+def _start(task: Task, usual: dict[str, Any], init: _Init, sizes: dict, recipe: dict) -> Run:
+    _, usual_sizes, usual_recipe = flags.keywords(usual, type(task), Config, Recipe)
     if "steps" in recipe:  # whoever asks for a number of steps wants them all
         usual_recipe["stop_at_goal"] = False
     how = Recipe(**usual_recipe | recipe)
@@ -304,13 +360,14 @@ def start(task: Task, preset: str = "quick", init: Any = None, **settings: Any) 
             raise UserError(f"a onehot model has no {flags.option(min(odd))}: add --arch standard")
     if isinstance(init, Config):
         run = Run(untrained(init, how.seed), task, how)
-        for name, weight in run.model.named_parameters():
-            if how.zero_init and name.endswith((".O", ".W2")):
-                nn.init.zeros_(weight)
+        for weight in checks.output_weights(run.model) if how.zero_init else []:
+            nn.init.zeros_(weight)  # every block's O and W2
+    elif isinstance(init, nn.Module):
+        run = Run(machine.copy_of(init), task, how, folder.fingerprint(init))
     else:  # fine-tuning: the source's weights, with a new task and recipe and a fresh optimiser
-        source = init if isinstance(init, Run) else read(init)
-        model, task = copy.deepcopy(source.model), inherit(source.task, task)
-        run = Run(model, task, how, folder.fingerprint(model), origin=folder.lineage(source))
+        old = init if isinstance(init, Run) else read(init)
+        model, task = machine.copy_of(old.model), inherit(old.task, task)
+        run = Run(model, task, how, folder.fingerprint(model), origin=folder.lineage(old))
     checks.check_run(run, sizes)
     return run
 
@@ -364,7 +421,7 @@ def _parse(argv: list[str]) -> tuple[Task, Any]:
     parser.add_argument("--out", type=user_path, help="the run folder [runs/, named by the flags]")
     parser.add_argument("--save", type=user_path, help="also write the final model to this file")
     parser.add_argument("--resume", action="store_true", help="go on, if this command was stopped")
-    parser.add_argument("--overwrite", action="store_true", help="start this folder's run again")
+    parser.add_argument("--overwrite", action="store_true", help="set this folder's run aside")
     defaults = _defaults(task, parser.peek(argv).preset)
     for settings in (Config, Recipe, machine.Machine):
         parser.add_settings(settings, defaults)
@@ -378,9 +435,10 @@ def _parse(argv: list[str]) -> tuple[Task, Any]:
 def main(argv: list[str]) -> None:
     task, args = _parse(argv)
     files = {name: getattr(args, name) for name in ("init", "out", "save", "resume", "overwrite")}
+    files["overwrite"] = args.overwrite and (keeper.UNLESS_STOPPED if args.resume else True)
     settings = flags.chosen(vars(args), Config, Recipe, machine.Machine)
     fit(task, preset=args.preset, **files, **settings)
-    machine.say(f'Next, draw the curves: {flags.command("plots")} "{args.out}"')
+    machine.say(f"Next, draw the curves: {flags.command('plots')} {flags.quoted(args.out)}")
 
 
 keep_released_names(globals(), "train")  # so that older programs go on working

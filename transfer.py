@@ -7,7 +7,8 @@ These are the experiments of Secs. 3 and 4 of Transfer, for any task. train.py d
 Each is a function that returns runs or numbers. The commands, in the last section, print and draw.
 """
 
-import copy
+from __future__ import annotations
+
 import functools
 import json
 import math
@@ -27,14 +28,57 @@ import plots
 import probe
 import train
 from model import Config, Transformer
-from nanoicl import checks, flags, folder, keep_released_names, logs, machine
+from nanoicl import checks, flags, folder, keep_released_names, keeper, logs, machine
 from nanoicl.flags import Settings, UserError, assignments, flag, list_flag, user_path
 from nanoicl.logs import Log
 from plots import Panel
-from tasks import Task
+from tasks import Array, Task
 from train import Recipe, Run
 
-# Speed-ups ---------------------------------------------------------------------------------------
+
+def compare(
+    sources: Task | Stage | Sequence[Task | Stage],
+    target: Task | Stage,
+    seeds: Sequence[int] = (0, 1, 2),
+    runs: str | Path = "runs",
+    **settings: Any,
+) -> dict[str, list[Run]]:
+    """Does an easy task help with a hard one? The settings are train.fit's, for all the runs."""
+    easy, hard, seeds = _stages(sources, target, seeds, settings)
+    architecture = _shared_model(easy, hard)
+    fit = functools.partial(_fit, user_path(runs))  # train.fit, which reuses a finished run
+    done = {}
+    for source in easy:  # 1. Learn each easy task.
+        done[source.name] = [fit(source, seed, None) for seed in seeds]
+    # 2. Learn the hard task from random weights. This is the baseline.
+    done["scratch"] = [fit(hard, seed, architecture, easy[0]) for seed in seeds]
+    for source in easy:  # 3. Learn it from the easy task's weights, with the same budget.
+        pairs = zip(seeds, done[source.name], strict=True)
+        done[f"from {source.label}"] = [fit(hard, seed, run, source) for seed, run in pairs]
+    return done
+
+
+def updates_to(log: Log, share: float) -> float:
+    """The first evaluation that is this share of the way from chance to the ideal loss.
+
+    A run whose last evaluation has lost that goal again never gets there.
+    """
+    chance, ideal = log[0]["chance_loss"], log[0].get("ideal_loss", 0)
+    goal = chance - share * (chance - ideal)
+    met = [row["step"] for row in log if row["loss"] <= goal]
+    return met[0] if log[-1]["loss"] <= goal else math.inf
+
+
+def similarity(source: Task, target: Task) -> float:
+    """The share of the smaller parent graph's edges that the other graph has too."""
+    ours, theirs = (
+        {(t, parent) for (_, t), parent in np.ndenumerate(graph_of(task)) if parent >= 0}
+        for task in (source, target)
+    )
+    return len(ours & theirs) / max(1, min(len(ours), len(theirs)))
+
+
+# The bookkeeping of a comparison -----------------------------------------------------------------
 
 
 @dataclass
@@ -47,43 +91,29 @@ class Stage:
     name: str = ""  # for its folders
 
 
-def compare(
-    sources: Task | Stage | Sequence[Task | Stage],
-    target: Task | Stage,
-    seeds: Sequence[int] = (0, 1, 2),
-    runs: str | Path = "runs",
-    **settings: Any,
-) -> dict[str, list[Run]]:
-    """Train each source, then the target from scratch and from each source, for every seed.
+def _fit(runs: Path, stage: Stage, seed: int, init: Any, source: Stage | None = None) -> Run:
+    name = stage.name
+    if source and init != _start(stage).model.config:
+        name += f"-{'from' if isinstance(init, Run) else 'like'}-{source.name}"
+    out = runs / f"{folder.shortened(name, 250 - len(str(seed)))}-seed{seed}"
+    return train.fit(stage.task, init=init, seed=seed, out=out, **stage.settings)
 
-    Returns the runs under each source's name, "scratch" and "from ...". Finished runs are reused.
-    The settings are train.fit's, and hold for all of the runs.
-    """
-    listed = list(sources) if isinstance(sources, Sequence) else [sources]
-    *easy, hard = (_stage(each, settings) for each in [*listed, target])
+
+def _stages(sources: Any, target: Any, seeds: Any, shared: dict) -> tuple[list[Stage], Stage, list]:
+    listed = list(sources) if isinstance(sources, list | tuple) else [sources]
+    *easy, hard = (_stage(each, shared) for each in [*listed, target])
+    if isinstance(seeds, int):
+        raise UserError(f"seeds is a list: write [{seeds}] for one seed, or range({seeds})")
     seeds = list(dict.fromkeys(Recipe(seed=seed).seed for seed in seeds))
     if not (easy and seeds):
         raise UserError("compare needs two settings and a seed: --source n=2 --target n=3")
-    model = _shared_model(easy, hard)
-
-    def fit(stage: Stage, name: str, inits: Sequence[Any]) -> list[Run]:
-        outs = [user_path(runs) / f"{name}-seed{seed}" for seed in seeds]
-        return [
-            train.fit(stage.task, init=init, seed=seed, out=out, **stage.settings)
-            for init, seed, out in zip(inits, seeds, outs, strict=True)
-        ]
-
-    done = {stage.name: fit(stage, stage.name, [None] * len(seeds)) for stage in easy}
-    borrowed = f"-like-{easy[0].name}" if model != _start(hard).model.config else ""
-    done["scratch"] = fit(hard, hard.name + borrowed, [model] * len(seeds))
-    for stage in easy:
-        done[f"from {stage.label}"] = fit(hard, f"{hard.name}-from-{stage.name}", done[stage.name])
-    return done
+    return easy, hard, seeds
 
 
 def _stage(given: Task | Stage, shared: dict[str, Any]) -> Stage:
     stage = given if isinstance(given, Stage) else Stage(given)
     settings = shared | stage.settings
+    checks.shape_of(stage.task)
     if taken := settings.keys() & {"seed", "init", "out", "save"}:
         raise UserError(f"compare sets --{min(taken)} itself: drop it, or use --seeds")
     shaping = flags.changed(stage.task) | flags.chosen(settings, Config, Recipe)
@@ -110,61 +140,48 @@ def _shared_model(sources: list[Stage], target: Stage) -> Config:
     return model
 
 
-def updates_to(log: Log, share: float) -> float:
-    """The first evaluation that is this share of the way from chance to the ideal loss."""
-    chance, ideal = log[0]["chance_loss"], log[0].get("ideal_loss", 0)
-    goal = chance - share * (chance - ideal)
-    return next((row["step"] for row in log if row["loss"] <= goal), math.inf)
-
-
-def similarity(source: Task, target: Task) -> float:
-    """The share of the smaller parent graph's edges that the other graph has too."""
-    ours, theirs = (
-        {(t, parent) for (_, t), parent in np.ndenumerate(graph_of(task)) if parent >= 0}
-        for task in (source, target)
-    )
-    return len(ours & theirs) / max(1, min(len(ours), len(theirs)))
-
-
 # Circuits, their drift, and grafts ---------------------------------------------------------------
 
 
-def graph_of(task: Task) -> Any:
+def graph_of(task: Task) -> Array:
     if (graph := task.graph()) is None:
         raise UserError(f"{task} has no true parent graph: give its class a graph()")
     return graph
 
 
+@checks.reading_weights()
 def position_block(model: Transformer, length: int) -> Tensor:
     """(H, T, S): the first layer's QK circuit between positions, whatever stands at them."""
     position = model.embed.position[:length]
-    return position @ model.blocks[0].attn.W_QK @ position.T
+    return (position @ model.blocks[0].attn.W_QK @ position.T).cpu()
 
 
+@checks.reading_weights()
 def copying(model: Transformer) -> Tensor:
     """(d_in, d_out): what the last layer's heads add to the output, for each input attended to."""
-    return model.embed.table @ model.blocks[-1].attn.W_OV.sum(0) @ model.unembed
+    return (model.embed.table @ model.blocks[-1].attn.W_OV.sum(0) @ model.unembed).cpu()
 
 
 @torch.no_grad()
+@checks.reading_weights()
 def circuits_of(model: Transformer) -> dict[str, Tensor]:
     parts: dict[str, Tensor] = {}
     for i, block in enumerate(model.blocks):
         parts |= {f"layer {i} QK": block.attn.W_QK, f"layer {i} OV": block.attn.W_OV}
         if block.mlp is not None:
             parts[f"layer {i} FFN"] = torch.cat([block.mlp.W1, block.mlp.W2.T])
-    return {name: part.flatten() for name, part in parts.items()}
+    return {name: part.flatten().cpu() for name, part in parts.items()}
 
 
 def snapshots(run: Run | str | Path) -> Iterator[Run]:
     """The models that a run has kept along its way."""
     path = user_path(run.path or "" if isinstance(run, Run) else run)
-    if not (files := sorted(path.glob("snapshots/*.pt"))):
+    if not (files := sorted(path.glob("snapshots/[!.]*.pt"))):
         raise UserError(f"{path} has no snapshots: name a run folder that train.py made")
     return map(train.read, files)
 
 
-def drift(run: Run | str | Path) -> Log:
+def drift(run: Run | str | Path, device: str | torch.device = "cpu") -> Log:
     """For each snapshot, how far each circuit has turned, and the FFN norms of Eq. C.3.
 
     Most entries of a raw matrix act on nothing. So where there is an induction circuit, follow it
@@ -172,7 +189,8 @@ def drift(run: Run | str | Path) -> Log:
     """
     log: Log = []
     for each in snapshots(run):
-        model, now, row = each.model, circuits_of(each.model), {}
+        model = each.model.to(device)
+        now, row = circuits_of(model), {}
         test = train.held_out(each.task, 256)
         if probe.has_induction(model, each.task, test):
             for k, match in enumerate(probe.induction(model, each.task, test)["match"].mean(1)):
@@ -191,9 +209,10 @@ def drift(run: Run | str | Path) -> Log:
     return log
 
 
+@checks.reading_weights()
 def graft(run: Run, task: Task | None = None, strength: float = 10.0, reset: str = "") -> Run:
     """The paper's "probing model": a copy whose first layer's QK holds a task's true parents."""
-    model, task, config = copy.deepcopy(run.model), task or run.task, run.model.config
+    model, task, config = machine.copy_of(run.model), task or run.task, run.model.config
     checks.check_fit(config, task)
     matrices = train.causal_matrices(graph_of(task))
     if config.standard or len(matrices) > config.heads:
@@ -242,16 +261,32 @@ def speed_up(slow: float, fast: float, budget: int) -> str:
     return f"{slow / fast:.2f}x" if slow < math.inf else f"over {budget / fast:.2f}x"
 
 
+def _card(path: Path) -> dict[str, Any]:
+    """A run's settings, with today's defaults for those that it is too old to have."""
+    card = logs.read_card(path)
+    known = [flags.TASKS[name]] if (name := card.get("task", {}).get("name")) in flags.TASKS else []
+    return card | {"absent": card.get("absent", {}) | flags.defaults_of(*known, Config, Recipe)}
+
+
 @dataclass
-class Report(Settings):
-    """Updates to a goal, final metrics and curves of any runs. Seeds of one run share a line."""
+class _Command(Settings):
+    device = torch.device("cpu")  # where it runs models
+
+
+@dataclass
+class Report(_Command):
+    """Final metrics of any runs, drawn against the setting that differs. --out x.csv: a table."""
 
     share: float = flag(0.5, "the goal, as a share of the way from chance to the ideal loss", 0, 1)
 
     def __call__(self, folders: list[Path]) -> list[list[Panel]]:
-        lines = logs.group(folders)
+        lines = logs.group(folders, _card)
         runs = {line.name: list(map(logs.read_log, line.paths)) for line in lines}
         self.summarise(runs, [line.name for line in lines if not line.finished])
+        finished = [line for line in lines if line.finished]
+        if setting := logs.swept(finished):
+            values = {line.settings[setting]: runs[line.name] for line in finished}
+            return plots.grid(plots.sweep(setting, values))
         return plots.training(*folders)
 
     def summarise(self, runs: dict[str, list[Log]], unfinished: Collection[str] = ()) -> None:
@@ -282,13 +317,14 @@ class Compare(Report):
         results = {name: [run.rows for run in runs] for name, runs in done.items()}
         self.summarise(results)
 
-        slow, budget = statistics.median(self.reached(results["scratch"])), done["scratch"][0].step
+        slow = statistics.median(self.reached(results["scratch"]))
+        budget = min(run.step for run in done["scratch"])
         points = []  # of each source: its similarity, and the speed-up in every seed
         for source in easy:
             fast = self.reached(results[f"from {source.label}"])
             lines = {"speed-up": speed_up(slow, statistics.median(fast), budget)}
-            spent = done[source.name][0].step
-            lines["updates, with the source's"] = spread([spent + n for n in fast])
+            totals = [run.step + n for run, n in zip(done[source.name], fast, strict=True)]
+            lines["updates, with the source's"] = spread(totals)
             if source.task.graph() is not None and hard.task.graph() is not None and min(fast) > 0:
                 shared = similarity(source.task, hard.task)
                 lines["share of parent edges in common"] = f"{shared:.2f}"
@@ -307,6 +343,8 @@ def _read_stage(text: str, words: list[str]) -> Stage:
     kind, preset = flags.task_class(given.pop("task", "markov")), given.pop("preset", "quick")
     others = {"init", "out", "save", "resume", "overwrite"} & given.keys()
     how: dict[str, Any] = {name: given.pop(name).lower() != "false" for name in others}
+    if how.get("overwrite") and how.get("resume"):
+        how["overwrite"] = keeper.UNLESS_STOPPED
     own, sizes, recipe, where = flags.keywords(given, kind, Config, Recipe, machine.Machine)
     name = folder.default_name(task := kind(**own), own | sizes | recipe, preset.lower()).name
     return Stage(task, sizes | recipe | where | how | {"preset": preset}, text, name)
@@ -323,7 +361,7 @@ def by_similarity(points: list[tuple[float, list[float]]], ylabel: str) -> list[
 
 
 @dataclass
-class Circuits(Settings):
+class Circuits(_Command):
     """Figs. 1 to 3: the first layer's QK circuits and the last OV. --out x.gif follows a run."""
 
     def __call__(self, paths: list[Path]) -> list[list[Panel]]:
@@ -333,11 +371,11 @@ class Circuits(Settings):
     def row(self, name: str, path: Path, **label: str) -> list[Panel]:
         model, task = train.load(path)
         graph, test = graph_of(task), train.held_out(task, 1000)
-        scores = train.parent_attention(model, test.x, graph)
+        scores = train.parent_attention(model.to(self.device), test.x, graph)
         shares = [", ".join(f"{share:.2f}" for share in head) for head in scores]
         lines = {f"head {head} on each parent": text for head, text in enumerate(shares)}
         true = _triangle("true parents", train.causal_matrices(graph).sum(0), "The true parents")
-        row = [true | {"unit": "1 for a parent"}, *_heads(model, graph.shape[1]), _votes(model)]
+        row = [true | {"unit": "1 for a parent"}, *_heads(model, test.x), _votes(model)]
         for head, text in enumerate(shares, 1):
             row[head]["title"] += f"; on parents: {text}"
             row[head]["says"] += f"\n(attention on the parents: {text})"
@@ -354,14 +392,14 @@ class Circuits(Settings):
         """A figure for each snapshot: the loss, with a marker, and the circuits at that step."""
         runs = list(snapshots(path))
         task, test = runs[0].task, train.held_out(runs[0].task, 500)
-        length, levels = graph_of(task).shape[1], train.baselines(task, test)
-        log = [
-            dict(step=run.step, loss=train.evaluate(run.model, task, test)["loss"]) for run in runs
-        ]
-        [loss] = plots.curves({logs.line_names([path])[0]: [[row | levels for row in log]]})
+        log, levels = [], train.baselines(task, test)
+        for run in runs:
+            row = train.evaluate(run.model.to(self.device), task, test)
+            log.append(dict(step=run.step, loss=row["loss"]) | levels)
+        [loss] = plots.curves({logs.line_names([path])[0]: [log]})
         for run in runs:
             now = dict(now=run.step, says=f"The loss, after {run.step} updates", span=2)
-            panels = _heads(run.model, length)
+            panels = _heads(run.model, test.x)
             if probe.has_induction(run.model, task, test):
                 panels += plots.matches(probe.induction(run.model, task, test)["match"])
             yield [[loss | now, panels[0]], *plots.grid([*panels[1:], _votes(run.model)])]
@@ -373,10 +411,11 @@ def _triangle(title: str, values: Tensor, says: str) -> Panel:
     return plots.matrix(title, shown, says, unit="attention score")
 
 
-def _heads(model: Transformer, length: int) -> list[Panel]:
+def _heads(model: Transformer, x: Tensor) -> list[Panel]:
+    caveat = probe._caveat(model, x)
     return [
-        _triangle(f"head {head} QK", QK, f"Layer 0, head {head}: QK between positions")
-        for head, QK in enumerate(position_block(model, length))
+        _triangle(f"head {head} QK", QK, f"Layer 0, head {head}: QK between positions{caveat}")
+        for head, QK in enumerate(position_block(model, x.shape[1]))
     ]
 
 
@@ -386,7 +425,7 @@ def _votes(model: Transformer) -> Panel:
 
 
 @dataclass
-class Drift(Settings):
+class Drift(_Command):
     """How far each circuit turns during a run, and the FFN norms of Eq. C.3 (Fig. 4)."""
 
     def __call__(self, folders: list[Path]) -> list[list[Panel]]:
@@ -398,21 +437,21 @@ class Drift(Settings):
         return plots.grid(plots.curves(runs, {line.name: line.colour for line in lines}))
 
     def measure(self, folder: Path) -> Log:
-        return drift(folder)
+        return drift(folder, self.device)
 
 
 @dataclass
-class Graft(Settings):
+class Graft(_Command):
     """The paper's "probing model": write the true causal matrices into the first layer's QK."""
 
     target: str = list_flag("", "whose graph to graft, as in n=3,parents=diag; else its own")
     strength: float = flag(10.0, "the attention score of a true parent", 0, 1000)
-    reset: str = list_flag("", "weights to draw afresh first, as in 'blocks.1.*,unembed'")
+    reset: str = list_flag("", "weights to draw afresh first, as in blocks.1.*,unembed")
 
     def __call__(self, path: Path) -> Run:
         run = train.read(path)
-        [changes] = flags.keywords(assignments(self.target), type(run.task))
-        grafted = graft(run, replace(run.task, **changes), self.strength, self.reset)
+        run.model.to(self.device)
+        grafted = graft(run, probe._shifted(run, self.target), self.strength, self.reset)
         return replace(grafted, source=f"{grafted.source} {json.dumps(asdict(self))}")
 
 
@@ -421,6 +460,8 @@ def main(argv: list[str]) -> None:
     text = "What carries over from an easy task to a hard one?"
     parser = flags.Parser(text, "COMMAND [MODEL...] [flags]")
     command = parser.read_command(argv, [Compare, Report, Circuits, Drift, Graft])
+    machine.add_device_flag(parser)
+    command.device = parser.peek(argv).device
     if isinstance(command, Graft):  # the one command that makes a model, and not a figure
         parser.add_argument("model", type=user_path, help="a checkpoint or a run folder")
         parser.add_argument("--save", type=user_path, required=True, help="the new checkpoint")
@@ -430,21 +471,25 @@ def main(argv: list[str]) -> None:
         machine.say(f"Saved {args.save}, for train.py --init or any analysis.")
         return
 
-    kinds = ".png .pdf .svg .gif" if isinstance(command, Circuits) else ".png .pdf .svg"
+    kinds = ".png .pdf .svg" + {Circuits: " .gif", Report: " .csv"}.get(type(command), "")
     figure = functools.partial(plots.figure_path, suffixes=kinds)
-    parser.add_argument("--out", type=figure, default=argv[0], help="[COMMAND.png]")
+    parser.add_argument("--out", type=figure, default=argv[0], help=f"{kinds} [COMMAND.png]")
     if isinstance(command, Compare):
         text = "an easy task's settings, as in n=2,parents=free; repeat it for more"
         parser.add_argument("--source", action="append", default=[], help=text)
         args, shared = parser.parse_known_args(argv)
-        plots.save(plots.grid(command.run(args.source, shared)), args.out)
-        return
+        panels = command.run(args.source, [*shared, f"--device={command.device}"])
+        return plots.save(plots.grid(panels), args.out)
     parser.add_argument("paths", nargs="+", type=user_path, help="run folders or checkpoints")
     args = parser.parse_args(argv)
-    if args.out.suffix.lower() != ".gif":
-        plots.save(command(args.paths), args.out)
-    elif len(args.paths) == 1:
-        plots.animate(list(command.frames(args.paths[0])), args.out)
+    paths, kind = flags.expanded(args.paths), args.out.suffix.lower()
+    if kind == ".csv":
+        folder.write(args.out, logs.table(logs.group(paths, _card), args.out))
+        machine.say(f"Wrote {args.out}, with a row for each run.")
+    elif kind != ".gif":
+        plots.save(command(paths), args.out)
+    elif len(paths) == 1:
+        plots.animate(list(command.frames(paths[0])), args.out)
     else:
         raise UserError("an animation follows one run: name one folder")
 

@@ -4,12 +4,12 @@
     python experiments/speed.py --curricula 10-10-4 --seeds 1,2,3   # time whole runs, to 0.99
 
 Each contender has a process of its own, so that its peak memory is its own, and they take turns,
-so that a busy machine slows both. Needs Linux or macOS.
+so that a busy machine slows both.
 """
 
+import contextlib
 import itertools
 import multiprocessing
-import resource
 import statistics
 import sys
 import time
@@ -30,12 +30,13 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import train
 from model import Transformer, sinusoid
-from nanoicl import earlier
+from nanoicl import released
 from nanoicl.flags import TASKS, Parser, flag, list_flag, script
-from nanoicl.machine import Machine, Network, set_up
+from nanoicl.machine import Machine, Network, seed_dropout, set_up
 from nanoicl.muon import Together
 from tasks import Batch, Modexp
 
+EARLIER = {key: value for key, value in released.FIRST_MODEXP.items() if key != "preset"}
 CASES = [  # task, preset, updates in a turn, baselines
     ("markov", "quick", 64, "literal"),
     ("regression", "quick", 64, "literal"),
@@ -99,7 +100,7 @@ def contender(task: str, preset: str, kind: str, machine: tuple) -> tuple[train.
     """A run, and a function that samples a batch and makes one update."""
     settings = Machine(*machine)
     device = set_up(settings)
-    changes = {"float32": {"mixed_precision": False}, "earlier": earlier.PRESET}.get(kind, {})
+    changes: Any = {"float32": {"mixed_precision": False}, "earlier": EARLIER}.get(kind, {})
     run = train.start(TASKS[task](), preset, **changes | {"steps": 10**9})
     run.model.to(device)
     batches = train.batches(run)
@@ -124,11 +125,10 @@ def our_update(run: train.Run, batches: Iterator[Batch], compile: bool) -> Calla
     """One turn of the loop in train.train, without its evaluating and saving."""
     network = Network(run.model, compile, run.recipe.mixed_precision)
     optimizer = Together(train.make_optimizers(run), run)
-    few = train.held_out(run.task, 8)
-    network.shortcuts.verify(few.x, few.at)
 
     def update() -> None:
         batch = next(batches)
+        seed_dropout(0, 0)
         for part in network.slices(batch):
             losses = run.task.loss(network(part.x, part.at), part.y) @ part.weights
             (losses.sum() / len(batch.x)).backward()
@@ -136,6 +136,8 @@ def our_update(run: train.Run, batches: Iterator[Batch], compile: bool) -> Calla
             nn.utils.clip_grad_norm_(run.model.parameters(), run.recipe.clip)
         optimizer.step(run.recipe.lr)
         optimizer.zero_grad()
+        if run.recipe.weight_average:
+            optimizer.average_weights(1 - run.recipe.weight_average)
 
     return update
 
@@ -159,9 +161,12 @@ def costs(case: tuple) -> tuple[float, float, float]:
     """Peak memory in GB, and for one update its matmul FLOPs and its seconds of sampling."""
     run, _ = contender(*case)
     device = run.model.unembed.device
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
-        1e9 if sys.platform == "darwin" else 1e6
-    )
+    peak = float("nan")
+    with contextlib.suppress(ImportError):  # Windows has no such module
+        import resource
+
+        unit = 1e9 if sys.platform == "darwin" else 1e6
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit
     if device.type == "cuda":
         peak = torch.cuda.max_memory_allocated() / 1e9
     _, eager = contender(*case[:3], (*case[3][:2], False))

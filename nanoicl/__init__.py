@@ -3,6 +3,8 @@
 import importlib
 from typing import Any
 
+from nanoicl import source
+
 
 def keep_released_names(namespace: dict[str, Any], lesson: str) -> None:
     """Let a lesson answer to the names it once had. released.py loads only if one is used."""
@@ -17,6 +19,8 @@ def keep_released_names(namespace: dict[str, Any], lesson: str) -> None:
         raise AttributeError(f"module {lesson!r} has no attribute {name!r}")
 
     namespace["__getattr__"] = find
+    if file := namespace.get("__file__"):  # this call ends each lesson, so note its text here
+        source.AS_IMPORTED[file] = source.text_of(file)
     if lesson == "model":
         shortcuts = importlib.import_module("nanoicl.shortcuts")
         for method in (shortcuts.through_circuits, shortcuts.on_embeddings):

@@ -1,15 +1,27 @@
 """Is a user's task, batch, hook or size sound? Each refusal says what was expected."""
 
+from __future__ import annotations
+
+import contextlib
 import fnmatch
-from collections.abc import Callable, Collection
+import functools
+import math
+from collections.abc import Callable, Collection, Iterator
+from contextvars import ContextVar
 from dataclasses import asdict, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from nanoicl import machine
 from nanoicl.flags import UserError, assignments, chosen, flags_of, option, warn
+
+if TYPE_CHECKING:
+    from model import Config, Transformer
+    from tasks import Batch, Task
+    from train import Run
 
 MAX_PARAMETERS = 200_000_000
 MAX_NUMBERS = 500_000_000  # in a batch, the evaluation set, or the activations of an analysis
@@ -24,7 +36,7 @@ def in_random_order(sample: Any) -> Any:
     return sample
 
 
-def checked_sample(task: Any, rng: np.random.Generator, size: int, split: str) -> Any:
+def checked_sample(task: Task, rng: np.random.Generator, size: int, split: str) -> Batch:
     """task.sample(...), with its fields converted and checked, and its rows in random order."""
     name, (d_in, d_out, positions) = type(task).__name__, shape_of(task)
     if split not in (*task.splits, "train"):
@@ -92,17 +104,20 @@ def as_tensor(values: Any) -> Tensor:
     return tensor.float() if tensor.is_floating_point() else tensor.long()
 
 
-def batches_at_once(task: Any, size: int) -> int:
+def batches_at_once(task: Task, size: int, steps: int = 4096) -> int:
     """How many batches to sample in one call: 4,096 sequences, or fewer if they are large."""
-    few = checked_sample(task, np.random.default_rng(0), size, "train")
+    few = checked_sample(task, np.random.default_rng(0), 1, "train")
     numbers = few.x[0].numel() + few.target[0].numel()
-    return max(1, min(4096, 2**24 // numbers) // size)
+    ahead = min(4096, 2**24 // numbers) // size
+    return max(1, min(ahead, steps) if getattr(task, "_slow_to_sample", False) else ahead)
 
 
 # Tasks -------------------------------------------------------------------------------------------
 
 
-def shape_of(task: Any) -> tuple[int, int, int]:
+def shape_of(task: Task) -> tuple[int, int, int]:
+    if isinstance(task, type) or not hasattr(task, "sample"):
+        raise UserError(f"{task!r} is no task: give one such as tasks.Markov(n=2)")
     missing = type(task).sample.__qualname__ == "Task.sample"
     try:
         d_in, d_out, positions = map(int, task.shape)
@@ -114,10 +129,9 @@ def shape_of(task: Any) -> tuple[int, int, int]:
     return d_in, d_out, positions
 
 
-def check_task(task: Any, *others: type) -> None:
+def check_task(task: Task, *others: type) -> None:
     """Try each of a task's methods on a first batch. Its fields may not be those of `others`."""
-    if isinstance(task, type) or not hasattr(task, "sample"):
-        raise UserError(f"{task!r} is no task: give one such as tasks.Markov(n=2)")
+    shape_of(task)
     name, taken = type(task).__name__, [f.name for cls in others for f in flags_of(cls)]
     for key, value in asdict(task).items():
         if key in (*taken, "name"):
@@ -161,8 +175,8 @@ def is_plain(value: Any) -> bool:
     return type(value) in (int, float, str, bool, type(None))
 
 
-def repeatable(task: Any) -> bool:
-    a, b = (checked_sample(task, np.random.default_rng(0), 60, "train") for _ in range(2))
+def repeatable(task: Task) -> bool:
+    a, b = (checked_sample(task, np.random.default_rng(0), 8, "train") for _ in range(2))
     return torch.equal(a.x, b.x) and torch.equal(a.y, b.y)
 
 
@@ -174,11 +188,11 @@ def noise(shape: Any) -> Tensor:
 # Models ------------------------------------------------------------------------------------------
 
 
-def check_model(config: Any) -> None:
+def check_model(config: Config) -> None:
     """Refuse a model that cannot be built, or is past the limits, before allocating it."""
     c, T = config, config.positions
     chosen(vars(c), type(c))  # the flags' ranges hold for files too
-    if c.standard and (c.width < 2 or c.width % c.heads):
+    if c.standard and (c.d_model < 2 or c.d_model % c.heads):
         raise UserError(f"--width {c.width} must be a multiple of --heads {c.heads}, and 2 or more")
     if c.layers * c.d_model * (4 * c.heads * c.d_head + 2 * c.mlp * c.d_model) > MAX_PARAMETERS:
         raise UserError(f"the limit is {MAX_PARAMETERS:,} parameters: choose a smaller model")
@@ -187,7 +201,7 @@ def check_model(config: Any) -> None:
     check_numbers(kept, "--heads, --layers or the length of a sequence")
 
 
-def check_run(run: Any, sizes: dict[str, Any]) -> None:
+def check_run(run: Run, sizes: dict[str, Any]) -> None:
     """Can this run start? `sizes` is what the user asked of its model."""
     config, recipe = asdict(run.model.config), run.recipe
     check_fit(run.model.config, run.task, run.origin.get("task", ""))
@@ -205,17 +219,18 @@ def check_run(run: Any, sizes: dict[str, Any]) -> None:
             raise UserError(f"--train-goal {min(unknown)} is none of {', '.join(known)}")
     elif recipe.stop_at_goal:
         raise UserError("--stop-at-goal needs a goal, as in --train-goal accuracy=0.9")
-    names = dict(run.model.named_parameters())
-    if set(matching(recipe.freeze, names)) == set(names):
-        raise UserError("--freeze leaves nothing to train")
+    names = [name for name, weight in run.model.named_parameters() if weight.requires_grad]
+    if set(matching(recipe.freeze, dict(run.model.named_parameters()))) >= set(names):
+        raise UserError("--freeze, or requires_grad_(False), leaves nothing to train")
 
 
 def goal(text: str) -> dict[str, float]:
     """A --train-goal, such as "accuracy=0.9"."""
-    try:
-        return {name: float(value) for name, value in assignments(text).items()}
-    except ValueError:
-        raise UserError(f"cannot read --train-goal {text}: write it as in accuracy=0.9") from None
+    with contextlib.suppress(ValueError):
+        wanted = {name: float(value) for name, value in assignments(text).items()}
+        if all(map(math.isfinite, wanted.values())):
+            return wanted
+    raise UserError(f"cannot read --train-goal {text}: write it as in accuracy=0.9")
 
 
 def difference(old: Any, new: Any, *, name: str = "") -> str:
@@ -232,41 +247,129 @@ def check_numbers(count: int, flags: str) -> None:
         raise UserError(f"the limit is {MAX_NUMBERS:,} numbers, not {count:,}: lower {flags}")
 
 
-def check_fit(config: Any, task: Any, source: str = "") -> None:
+def check_fit(config: Config, task: Task, source: str = "") -> None:
     sizes, needed = (config.d_in, config.d_out, config.positions), shape_of(task)
     if sizes[:2] != needed[:2] or sizes[2] < needed[2]:
         has = f"but the {source.title()} model has" if source else "not"
         raise UserError(f"{task} needs (inputs, outputs, positions) {needed}, {has} {sizes}")
 
 
-def model_input(x: Any, table: Tensor, positions: int) -> Tensor:
-    """What a user passed to the model, as a tensor that it can read."""
-    x = x if isinstance(x, Tensor) else as_tensor(x).to(table.device)
+def sequences(x: Any, d_in: int) -> Tensor:
+    """What a user passed to the model, as a tensor of the right shape."""
+    x = x if isinstance(x, Tensor) else as_tensor(x)
     vectors = x.is_floating_point()
-    if x.ndim != 2 + vectors or (vectors and x.shape[2] != len(table)):
-        wanted = f"(B, T) integer tokens or (B, T, {len(table)}) floats; for one sequence, x[None]"
+    if x.ndim != 2 + vectors or (vectors and x.shape[2] != d_in):
+        wanted = f"(B, T) integer tokens or (B, T, {d_in}) floats; for one sequence, x[None]"
         raise UserError(f"x has shape {tuple(x.shape)}, but the model reads {wanted}")
+    return x
+
+
+def model_input(x: Any, table: Tensor, positions: int) -> Tensor:
+    """The same, on the device and of the type of an embedding table."""
+    x = sequences(x, len(table))
     if x.shape[1] > positions:
         raise UserError(f"the model has {positions} positions, not {x.shape[1]}")
-    return x.to(table.dtype if vectors else torch.int64)
+    return x.to(table.device, table.dtype if x.is_floating_point() else torch.int64)
 
 
-class Layer(int):
-    """A layer's number, which also knows `of` how many, so that a hook can count from the end."""
+def output_weights(model: Transformer) -> list[Tensor]:
+    """The weights through which the blocks' attention and MLPs write to the residual stream."""
+    found = []
+    for name, part in model.named_modules():
+        if name.endswith((".attn", ".mlp")):
+            own = [w for key, w in part.named_parameters() if {"O", "W2"} & set(key.split("."))]
+            if not own:
+                cure = "give its last matrix that name, or add --zero-init false"
+                raise UserError(f"--zero-init finds no O or W2 in {name}: {cure}")
+            found += own
+    return found
 
-    of: int
+
+def warn_if_not_causal(model: Transformer, x: Tensor) -> None:
+    """Change the end of two sequences, and see whether any earlier output changes."""
+    model, x = machine.copy_of(model), x[:2, :256].to(machine.device_of(model))
+    other = 1 - x if x.is_floating_point() else (x + 1) % model.config.d_in
+    with machine.in_mode(model, training=False):
+        for weight in model.parameters():
+            if not weight.any():  # a zero would hide a leak until the first update
+                weight.copy_(0.1 * noise(weight.shape))
+        for cut in {1, x.shape[1] // 2, x.shape[1] - 1} - {0}:
+            outputs = []
+            for end in (x, other):
+                with machine.seeded(0):
+                    outputs.append(model(torch.cat([x[:, :cut], end[:, cut:]], 1))[:, :cut])
+            if (outputs[0] - outputs[1]).norm() > 1e-5 * outputs[0].norm():
+                return warn(
+                    "the model sees later tokens, so it may read its answers: check the mask"
+                )
+
+
+@contextlib.contextmanager
+def reading_weights() -> Iterator[None]:
+    """Around an analysis that reads weights by the names that model.py gives them."""
+    try:
+        yield
+    except (AttributeError, KeyError, TypeError) as error:
+        raise UserError(f"this analysis needs model.py's own weight matrices: {error}") from error
+
+
+# Hooks -------------------------------------------------------------------------------------------
+
+depth = ContextVar("depth", default=128)  # of the model that is calling a hook
+
+
+class SilentHook(UserError):
+    """The model never shows an analysis what it needs."""
 
 
 def forgiving(hook: Callable, layers: int) -> Callable:
     """The same hook, but that returning nothing leaves the value as it is."""
 
     def call(layer: int, site: str, value: Tensor) -> Tensor:
-        layer = Layer(layer)
-        layer.of = layers
-        result = hook(layer, site, value)
+        outer = depth.set(layers)
+        try:
+            result = hook(layer, site, value)
+        finally:
+            depth.reset(outer)
         return value if result is None else result
 
     return call
+
+
+def needs(*sites: str) -> Callable:
+    """Mark a hook, so that `require_sites` refuses a model that would never call it there."""
+
+    def mark(hook: Any) -> Any:
+        hook.sites = sites
+        return hook
+
+    return mark
+
+
+def require_sites(model: Transformer, x: Tensor, hook: Callable) -> None:
+    if not (sites := getattr(hook, "sites", ())):
+        return
+    calls = []
+    with machine.in_mode(model, training=False):
+        model(x[:1].to(machine.device_of(model)), hook=lambda *call: calls.append(call[:2]))
+    known = ", ".join(dict.fromkeys(site for _, site in calls))
+    for site in sites:
+        if [layer for layer, here in calls if here == site] != list(range(model.config.layers)):
+            raise SilentHook(
+                f'the model does not call the hook "{site}" once a layer: it has {known}'
+            )
+
+
+@contextlib.contextmanager
+def if_hooked() -> Iterator[None]:
+    """Around a measure that training can do without."""
+    try:
+        yield
+    except SilentHook as error:
+        warn_once(f"attention is not logged, since {error}")
+
+
+warn_once = functools.cache(warn)
 
 
 def index(what: str, number: int, count: int) -> int:

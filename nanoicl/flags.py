@@ -1,7 +1,10 @@
 """From a dataclass's fields to the command line, and from bad input to a one-line error."""
 
+from __future__ import annotations
+
 import argparse
 import functools
+import glob
 import importlib
 import math
 import os
@@ -11,7 +14,10 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, Field, dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
+
+if TYPE_CHECKING:
+    from tasks import Task
 
 # Every task's class, by its name in lower case. It lives here so that it outlasts reload(tasks).
 TASKS: dict[str, Any] = {}
@@ -27,6 +33,11 @@ def flag(default: Any, help: str, low: float = 0, high: float = 1e9, choices: st
     return field(default=default, metadata=dict(help=help, low=low, high=high, choices=choices))
 
 
+def keyword_flag(default: Any, *details: Any, **named: Any) -> Any:
+    """A flag that takes no place in a call, so that a subclass's own fields keep theirs."""
+    return field(default=default, metadata=flag(default, *details, **named).metadata, kw_only=True)
+
+
 def list_flag(default: str, help: str) -> Any:
     """A flag that holds a list with commas. Given twice, both count."""
     return field(default=default, metadata=dict(help=help, many=True))
@@ -36,8 +47,19 @@ def not_a_flag(default: Any) -> Any:
     return field(default=default, metadata=dict(hidden=True))
 
 
+class Noting:
+    """Notes which fields of a dataclass were given, and not left to their defaults."""
+
+    _given: set[str]
+
+    def __new__(cls: Any, *values: Any, **named: Any) -> Any:
+        self, places = object.__new__(cls), [f.name for f in fields(cls) if not f.kw_only]
+        self._given = {*places[: len(values)], *named}
+        return self
+
+
 @dataclass
-class Settings:
+class Settings(Noting):
     """A dataclass whose fields are command-line flags, checked wherever their values came from."""
 
     def __post_init__(self) -> None:
@@ -106,13 +128,29 @@ def changed(settings: Any) -> dict[str, Any]:
     return {f.name: value for f, value in values if value != f.default}
 
 
-def filled_in(task: Any) -> list[str]:
+def defaults_of(*classes: type) -> dict[str, Any]:
+    return {f.name: f.default for cls in classes for f in flags_of(cls)}
+
+
+def left_out(defaults: Mapping[str, Any], task: Task, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The defaults that neither the task's own arguments nor the `given` settings override."""
+    return {key: value for key, value in defaults.items() if key not in {*task._given, *given}}
+
+
+def filled_in(task: Task) -> list[str]:
     """The fields with a default_factory that the user left for the task to fill in."""
     made = {
         f.name: f.default_factory for f in fields(task) if f.init and callable(f.default_factory)
     }
     plain = replace(task, **{name: make() for name, make in made.items()})
     return [name for name in made if getattr(plain, name) == getattr(task, name)]
+
+
+def varied(task: Task, text: str) -> Task:
+    """A task with some flags changed, as in "n=3". What it had filled in, it fills in again."""
+    [changes], again = keywords(assignments(text), type(task)), filled_in(task)
+    kept = {f.name: getattr(task, f.name) for f in fields(task) if f.init and f.name not in again}
+    return type(task)(**kept | changes)
 
 
 def keywords(given: Mapping[str, Any], *classes: type) -> list[dict[str, Any]]:
@@ -157,7 +195,7 @@ def task_class(name: str) -> Any:
     return TASKS[name.lower()]
 
 
-def stored_task(stored: Mapping[str, Any]) -> Any:
+def stored_task(stored: Mapping[str, Any]) -> Task:
     """The task that a checkpoint describes."""
     cls = task_class(stored["name"])
     known = {f.name: f for f in fields(cls)}
@@ -171,6 +209,24 @@ def user_path(text: str | os.PathLike) -> Path:
     if not text:
         raise UserError("a path is empty: name a file or a folder")
     return Path(os.path.expanduser(text))
+
+
+def expanded(paths: Sequence[Path]) -> list[Path]:
+    """Windows leaves a pattern such as runs/* to the program."""
+    found = [[] if path.exists() else sorted(glob.glob(str(path))) for path in paths]
+    return [
+        Path(one) for path, many in zip(paths, found, strict=True) for one in many or [str(path)]
+    ]
+
+
+def quoted(word: Any) -> str:
+    """For a command that a user will paste. Double quotes work in every shell."""
+    text = word.as_posix() if isinstance(word, Path) else str(word)
+    return (
+        shlex.quote(text)
+        if re.search('[$`"!]', text)
+        else re.sub(r".*[^\w,./=-].*", r'"\g<0>"', text)
+    )
 
 
 def import_file(text: str) -> None:
@@ -259,8 +315,10 @@ def script(main: Callable[[list[str]], None]) -> Callable[..., None]:
     """Make main(argv) a script. This is the one place where an error becomes a message."""
 
     def run(argv: Sequence[Any] | str | None = None) -> None:
-        argv = shlex.split(argv) if isinstance(argv, str) else argv
+        if isinstance(argv, str):  # a backslash escapes only a space or a quote, for Windows' sake
+            argv = shlex.split(re.sub(r"""('[^']*')|\\(?![ "'])""", lambda m: m[1] or r"\\", argv))
         words = sys.argv[1:] if argv is None else map(str, argv)
+        words = [re.sub(r"^'(.*)'$", r"\1", word) for word in words]  # which Windows leaves on
         try:
             main([re.sub(r"^--[\w-]+", lambda m: m[0].lower().replace("_", "-"), w) for w in words])
             sys.stdout.flush()
@@ -270,9 +328,10 @@ def script(main: Callable[[list[str]], None]) -> Callable[..., None]:
         except (argparse.ArgumentTypeError, argparse.ArgumentError, OSError) as error:
             sys.exit("error: " + " ".join(str(error).split()))
         except (MemoryError, RuntimeError) as error:
-            if not re.search(
-                "MemoryError|can't allocate memory|bad_alloc", repr(type(error)) + str(error)
-            ):
+            wordings = (
+                "MemoryError|(allocate|out of|enough) memory|bad.alloc|ALLOC_FAILED|buffer size"
+            )
+            if not re.search(wordings, repr(type(error)) + str(error)):
                 raise
             sys.exit("error: out of memory: lower --batch-size, --eval-size, --size or the model")
         except KeyboardInterrupt:

@@ -1,10 +1,11 @@
 """Checkpoints and run folders: whole-file writes, safe reads, locks, and no silent overwriting.
 
-A `run` here is a train.Run. docs/runs.md gives the formats.
+docs/runs.md gives the formats.
 """
 
+from __future__ import annotations
+
 import contextlib
-import copy
 import hashlib
 import io
 import json
@@ -17,18 +18,24 @@ import zipfile
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from nanoicl import behaviour, logs
+from nanoicl import behaviour, flags, logs
 from nanoicl.checks import difference
 from nanoicl.flags import UserError, user_path, warn
-from nanoicl.machine import world
+from nanoicl.machine import copy_of, world
+
+if TYPE_CHECKING:
+    from model import Transformer
+    from tasks import Task
+    from train import Run
 
 FORMAT = 1
 RUN_FILES = ("ckpt.pt", "config.json", "log.jsonl", "snapshots")
+PREVIOUS = ".previous"  # inside a run folder: the run that --overwrite has set aside
 AGAIN = "add --overwrite to start it again, or choose another --out"
 
 
@@ -57,7 +64,9 @@ def write(path: Path, data: bytes) -> None:
         raise UserError(f"cannot write {path} ({error.strerror}): fix that and --resume") from None
 
 
-def save(run: Any, path: Path, resumable: bool = False, signature: dict | None = None) -> None:
+def save(
+    run: Run, path: Path, resumable: bool = False, signature: dict | None = None, log: bool = False
+) -> None:
     """Write a run's model and settings, and if it is to be `resumable` its log and moments."""
 
     def on_cpu(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -65,6 +74,8 @@ def save(run: Any, path: Path, resumable: bool = False, signature: dict | None =
 
     data = dict(format=FORMAT, model=on_cpu(run.model.state_dict()), config=run.settings())
     data |= dict(step=run.step, origin=run.origin, reached=run.reached)
+    data |= json.loads(json.dumps(dict(code=run.code, defaults=run.defaults)))  # the same bytes
+    data |= {"log": run.log} if log else {}
     data["witness"] = behaviour.witness(run, signature or behaviour.signature(run))
     if resumable:
         moments = [{i: on_cpu(state) for i, state in states.items()} for states in run.moments]
@@ -73,11 +84,11 @@ def save(run: Any, path: Path, resumable: bool = False, signature: dict | None =
     write(user_path(path), buffer.getvalue())
 
 
-def write_copies(run: Any, out: Path, signature: dict | None = None) -> None:
+def write_copies(run: Run, out: Path, signature: dict | None = None) -> None:
     """ckpt.pt is the run. The other files are copies of its parts, and can be made again."""
     signature = signature or behaviour.signature(run)
     config = {"format": FORMAT} | run.settings() | dict(origin=run.origin, signature=signature)
-    config["finished"] = run.finished
+    config |= dict(finished=run.finished, absent=absent(run), defaults=run.defaults)
     write(out / "config.json", json.dumps(config).encode())
     write(out / "log.jsonl", run.log.encode())
     if run.snapshot_due:
@@ -87,18 +98,29 @@ def write_copies(run: Any, out: Path, signature: dict | None = None) -> None:
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Keep a second process out of the folder, where the file system has locks."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with open(folder / ".lock", "w") as file:
-        try:
-            if sys.platform != "win32" and world()[0] == 0:
-                import fcntl
+    if sys.platform == "win32" or world()[0] > 0:
+        yield
+        return
+    import fcntl
 
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+    lock, made = folder / ".lock", [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    with open(lock, "w") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not os.path.samestat(os.fstat(file.fileno()), lock.stat()):
+                raise BlockingIOError  # its last holder has just removed this file
+        except (BlockingIOError, FileNotFoundError):
             raise UserError(f"{folder} is in use by another run: choose another --out") from None
         except OSError:
             pass
-        yield
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):  # a refused command leaves nothing behind
+                lock.unlink()
+                for path in made:
+                    path.rmdir()
 
 
 # Reading -----------------------------------------------------------------------------------------
@@ -133,7 +155,7 @@ def reading(path: str | os.PathLike) -> Iterator[dict[str, Any]]:
         raise UserError(f"cannot use {path}: {reason}") from error
 
 
-def restore(run: Any, data: dict[str, Any]) -> None:
+def restore(run: Run, data: dict[str, Any]) -> None:
     """Give a run the weights and the progress in a checkpoint."""
     ours, theirs = (
         {k: v.shape for k, v in w.items()} for w in (run.model.state_dict(), data["model"])
@@ -144,32 +166,38 @@ def restore(run: Any, data: dict[str, Any]) -> None:
     if not is_finite(run.model):
         raise UserError("its weights are not finite")
     run.step, run.origin = int(data["step"]), run.origin or data.get("origin", {})
-    run.reached = data.get("reached", 0)
+    run.reached, run.log = data.get("reached", 0), data.get("log", "")
+    run.code, run.defaults = data.get("code") or run.code, data.get("defaults", run.defaults)
     if resume := data.get("resume"):
         run.seconds, run.log, run.moments = resume["seconds"], resume["log"], resume["moments"]
 
 
-def warn_if_changed(run: Any, data: dict[str, Any]) -> None:
+def warn_if_changed(run: Run, data: dict[str, Any]) -> None:
     if code := behaviour.what_changed(run, data):
         warn(f"{code} now behaves otherwise than when {run.path} was trained")
 
 
-def is_finite(model: Any) -> bool:
+def is_finite(model: Transformer) -> bool:
     return all(weight.isfinite().all() for weight in model.parameters())
 
 
-def fingerprint(model: Any) -> str:
+def fingerprint(model: Transformer) -> str:
     weights = b"".join(weight.cpu().numpy().tobytes() for weight in model.state_dict().values())
     return hashlib.sha256(weights).hexdigest()[:16]
 
 
-def card(run: Any) -> dict[str, Any]:
+def absent(run: Run) -> dict[str, Any]:
+    """What each setting counts as, in an older run that lacks it."""
+    return flags.defaults_of(type(run.task), type(run.model.config), type(run.recipe))
+
+
+def card(run: Run) -> dict[str, Any]:
     """What logs.group needs to know of a run."""
-    ended = dict(finished=run.finished, result=fingerprint(run.model))
+    ended = dict(finished=run.finished, result=fingerprint(run.model), absent=absent(run))
     return run.settings() | dict(origin=run.origin, step=run.step) | ended
 
 
-def lineage(source: Any) -> dict[str, Any]:
+def lineage(source: Run) -> dict[str, Any]:
     """The `origin` of a run that starts from this one: the same for all its seeds."""
     stopped = {} if source.finished else {"step": source.step}
     return logs.settings_of(card(source)) | stopped
@@ -178,28 +206,35 @@ def lineage(source: Any) -> dict[str, Any]:
 # Opening a folder to train in --------------------------------------------------------------------
 
 
-def default_name(task: Any, flags: Mapping[str, Any], preset: str, init: Any = None) -> Path:
+def default_name(task: Task, flags: Mapping[str, Any], preset: str, init: Any = None) -> Path:
     """A name made of the flags that shape the run, such as runs/markov-n3-from-ckpt."""
     words = [value if isinstance(value, str) else f"{key}{value}" for key, value in flags.items()]
     words += [preset] * (preset != "quick")
     if init:
         words.append(f"from-{Path(init).name.removesuffix('.pt')}")
-    return Path(
-        "runs", re.sub(r"[^\w.-]", "_", "-".join([type(task).__name__.lower(), *words]))[:200]
-    )
+    name = re.sub(r"[^\w.-]", "_", "-".join([type(task).__name__.lower(), *words]))
+    cut = Path("runs", name[:200])  # as earlier releases shortened it
+    return cut if os.path.exists(cut) else Path("runs", shortened(name, 200))
 
 
-def stored_settings(data: dict[str, Any], run: Any) -> dict[str, Any]:
+def shortened(name: str, limit: int) -> str:
+    """A name that a file system will take, and that no other name gives."""
+    code = hashlib.sha256(name.encode()).hexdigest()[:10]
+    return name if len(name.encode()) <= limit else f"{name[:50]}-{code}"
+
+
+def stored_settings(data: dict[str, Any], run: Run) -> dict[str, Any]:
     """A checkpoint's settings. A field that is newer than the file had its default then."""
     stored = dict(data["config"])
-    for part, now in dict(task=run.task, model=run.model.config, recipe=run.recipe).items():
+    parts: dict[str, Any] = dict(task=run.task, model=run.model.config, recipe=run.recipe)
+    for part, now in parts.items():
         newer = [f for f in fields(now) if f.name not in stored[part]]
         made = {f.name: f.default_factory() for f in newer if callable(f.default_factory)}
         stored[part] = stored[part] | {f.name: f.default for f in newer} | made
     return stored
 
 
-def reopen(run: Any, out: Path, resume: bool) -> Any:
+def reopen(run: Run, out: Path, resume: bool) -> Run:
     """Whatever `out` already holds of this run. Nothing else is ever written over."""
     if not holds_a_run(out):
         return run
@@ -207,15 +242,20 @@ def reopen(run: Any, out: Path, resume: bool) -> Any:
         change = difference(stored_settings(data, run), run.settings())
     if change:
         raise UserError(f"{out} holds another run ({change}): {AGAIN}")
-    old = replace(run, model=copy.deepcopy(run.model))
+    old = replace(run, model=copy_of(run.model))
     try:
         restore(old, data)
     except UserError as error:
         raise UserError(f"cannot go on with {out} ({error}): {AGAIN}") from None
-    if code := behaviour.what_changed(old, data):
+    code = behaviour.what_changed(old, data)
+    if code or not ("witness" in data or behaviour.same_loss(old)):
+        code = code or "the task or model.py"
         raise UserError(f"{code} now behaves otherwise than when {out} was trained: {AGAIN}")
     if not (old.finished or resume):
         raise UserError(f"{out} holds this run up to step {old.step}: add --resume to go on")
+    if parts := behaviour.edited(run, data):
+        warn(f"the code has changed since {out} was trained, in {parts[0]}: {AGAIN}")
+        old.code = old.code | dict.fromkeys(parts, "mixed")  # from here on, no one code made it
     return old
 
 
@@ -233,29 +273,39 @@ def holds_a_run(out: Path) -> bool:
 
 
 def own_files(out: Path) -> list[Path]:
-    """What --overwrite removes. ckpt.pt is last, so that an interrupted removal leaves a run."""
+    """What --overwrite moves. ckpt.pt is last, so that the run is whole in one place or other."""
     snapshots = sorted(out.glob("snapshots/step-" + "[0-9]" * 7 + "*.pt"))
     return [*snapshots, out / "log.jsonl", out / "config.json", out / "ckpt.pt"]
 
 
 def check_overwrite(out: Path, path: Path | None, init: Any) -> None:
-    doomed = [file.resolve() for file in [*own_files(out), *([path] if path else [])]]
+    doomed = [file.resolve() for file in [*own_files(out), *own_files(out / PREVIOUS), path or out]]
     if init and checkpoint_of(init).resolve() in doomed:
         raise UserError(
             f"--overwrite would remove the --init source {init}: choose another --out or --save"
         )
 
 
-def clear(out: Path) -> None:
-    with locked(out):
-        for file in own_files(out) if world()[0] == 0 else []:
-            if file.name == "ckpt.pt":
-                with contextlib.suppress(OSError):
-                    (out / "snapshots").rmdir()
-            file.unlink(missing_ok=True)
+def set_aside(out: Path) -> None:
+    """Move the folder's run into its PREVIOUS folder, in the place of the one before."""
+    previous = out / PREVIOUS
+    with reading(out) as data:
+        untrained = data["step"] == 0 < data["config"]["recipe"]["steps"]
+    if (previous / "ckpt.pt").exists():  # without one, it has the first files of this same move
+        for file in own_files(out if untrained else previous):  # a false start displaces nothing
+            remove(file)
+    for file in filter(Path.exists, own_files(out)):
+        os.renames(file, previous / file.relative_to(out))
 
 
-def check_save(run: Any, path: Path, replacing: Path | None = None) -> None:
+def remove(file: Path) -> None:
+    if file.name == "ckpt.pt":
+        with contextlib.suppress(OSError):
+            file.with_name("snapshots").rmdir()
+    file.unlink(missing_ok=True)
+
+
+def check_save(run: Run, path: Path, replacing: Path | None = None) -> None:
     """Refuse a --save that cannot be written, or would destroy something.
 
     With --overwrite, it may hold the model of the folder that this run is `replacing`.
@@ -267,20 +317,31 @@ def check_save(run: Any, path: Path, replacing: Path | None = None) -> None:
             change = difference(stored_settings(data, run), run.settings())
         if "resume" in data:
             raise UserError(f"--save {path} is a run's own checkpoint: name a new file")
-        if replacing and change and holds_a_run(replacing):
-            with reading(replacing) as replaced:
-                change = difference(*(stored_settings(d, run) for d in (data, replaced))) and change
-        elif not (replacing or change):
-            restore(old := replace(run, model=copy.deepcopy(run.model)), data)
-            if code := behaviour.what_changed(old, data):
-                change = f"{code} has changed since"
+        if replacing:
+            for older in filter(holds_a_run, [replacing, replacing / PREVIOUS]):
+                with reading(older) as other:
+                    change = (
+                        difference(*(stored_settings(d, run) for d in (data, other))) and change
+                    )
+        elif not change:
+            restore(old := replace(run, model=copy_of(run.model)), data)
+            codes = [behaviour.what_changed(old, data), *behaviour.edited(run, data)]
+            if any(codes) and fingerprint(old.model) != fingerprint(run.model):
+                change = f"{next(filter(None, codes))} has changed since"
         if change:
             raise UserError(f"--save {path} holds another model ({change}): name a new file")
     path.parent.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=path.parent).close()
 
 
+def same_weights(a: Path, b: Path) -> bool:
+    with contextlib.suppress(UserError), reading(a) as ours, reading(b) as theirs:
+        return all(torch.equal(w, theirs["model"][name]) for name, w in ours["model"].items())
+    return False
+
+
 def check_apart(out: Path, path: Path) -> None:
     file, folder = path.resolve(), out.resolve()
-    if folder.is_relative_to(file) or any(file.is_relative_to(folder / name) for name in RUN_FILES):
+    parts = [folder / name for name in (*RUN_FILES, PREVIOUS)]
+    if folder.is_relative_to(file) or any(map(file.is_relative_to, parts)):
         raise UserError(f"--save {path} is part of the run folder: name another file")

@@ -1,73 +1,117 @@
 """Around the loop: open the folder, then evaluate, save, report and stop on request."""
 
+from __future__ import annotations
+
 import contextlib
+import importlib
 import json
 import math
-import shlex
+import sys
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nanoicl import behaviour, checks, flags, folder, machine
 from nanoicl.flags import UserError
 from nanoicl.machine import say
 
+if TYPE_CHECKING:
+    from nanoicl.muon import Together
+    from tasks import Batch
+    from train import Exam, Run
+
 SAVE_EVERY = 60  # seconds, however far apart the evaluations are
+UNLESS_STOPPED = "unless stopped"  # the `overwrite` of --overwrite --resume
+OPEN: list[Path] = []  # the folders that `opening` has locked
 
 
-def open_run(
-    run: Any, out: Path, save: Path | None, init: Any, resume: bool, overwrite: bool, exam: Any
-) -> Any:
-    """The run to train: this one, or what `out` holds of it. Refuses before changing anything."""
-    if run.recipe.batch_size % machine.world()[1]:
-        raise UserError(f"--batch-size must be a multiple of the {machine.world()[1]} processes")
-    if save:
-        folder.check_apart(out, save)
-    if overwrite:
-        folder.check_overwrite(out, save, init)
-    else:
-        run = folder.reopen(run, out, resume)
-    last = run.rows[-1] if run.log else {}
-    if last.get("step") == run.step and checks.repeatable(run.task):
-        row = exam(run.task, run.recipe.eval_size, run.recipe.goal).row(run.model)
-        row = {key: value for key, value in row.items() if key in last or key != "train_loss"}
-        if not behaviour.same_row(last, row, run.recipe.eval_size):
-            changed = f"the task or model.py now behaves otherwise than when {out} was trained"
-            raise UserError(f"{changed}: {folder.AGAIN}")
-    if save:
-        folder.check_save(run, save, out if overwrite else None)
-    if overwrite and folder.holds_a_run(out):
-        behaviour.signature(run)  # if an edit has broken the code, fail while the old run stands
-        machine.wait_for_all()
-        folder.clear(out)
+def as_begun(run: Run, start: Callable, out: Path, save: Path | None) -> Run:
+    """`run`, unless the same command made another under defaults that have changed since.
+
+    start(task, defaults) is this command's run. A checkpoint keeps the defaults that it relied on.
+    """
+    path = out if (out / "ckpt.pt").is_file() else save
+    if not (path and folder.checkpoint_of(path).is_file()):
+        return run
+    with folder.reading(path) as data:
+        stored = folder.stored_settings(data, run)
+    if not checks.difference(stored, run.settings()):
+        return run
+    known = data.get("defaults")
+    for then in [known] if known else importlib.import_module("nanoicl.released").defaults(run):
+        kept = {key: then[key] for key, now in run.defaults.items() if then.get(key, now) != now}
+        with contextlib.suppress(UserError):  # if this command does not go with those defaults
+            task = replace(run.task, **flags.chosen(kept, type(run.task)))
+            old = start(task, kept)
+            if "preset" not in kept and not checks.difference(stored, old.settings()):
+                words = ", ".join(f"{key}={value}" for key, value in kept.items())
+                say(f"{path} keeps the defaults that it was begun under: {words}.")
+                return replace(old, code=run.code, defaults=run.defaults | kept)
     return run
 
 
 @contextlib.contextmanager
-def keeping(run: Any, out: Path, network: Any, optimizer: Any, exam: Any) -> Iterator[Callable]:
-    """Lock the folder, and give the loop one function to call after each update."""
-    signature, few = (
-        behaviour.signature(run),
-        exam.test.x[: min(8, machine.slice_size(run.model, exam.test.x))],
-    )
+def opening(
+    run: Run, start: Callable, out: Path, save: Path | None, init: Any, resume: bool, overwrite: Any
+) -> Iterator[Run]:
+    """Lock `out`, and give the run to train: this one, or what `out` holds of it. Then save it."""
+    if run.recipe.batch_size % machine.world()[1]:
+        raise UserError(f"--batch-size must be a multiple of the {machine.world()[1]} processes")
+    if save:
+        folder.check_apart(out, save)
+    with folder.locked(out), contextlib.ExitStack() as stack:
+        afresh = bool(overwrite)
+        if overwrite == UNLESS_STOPPED:
+            with contextlib.suppress(UserError):
+                old = folder.reopen(as_begun(run, start, out, None), out, True)
+                run, afresh = (old, False) if old.log and not old.finished else (run, True)
+        elif not overwrite:
+            run = folder.reopen(as_begun(run, start, out, save), out, resume)
+        if overwrite:
+            folder.check_overwrite(out, save, init)
+        # An --overwrite that was stopped may still replace the file of the run that it set aside.
+        spare = save and not run.finished and folder.same_weights(save, out / folder.PREVIOUS)
+        if save:
+            folder.check_save(run, save, out if overwrite or spare else None)
+        if afresh and folder.holds_a_run(out):
+            behaviour.signature(run)  # if an edit has broken the code, fail while the run stands
+            machine.wait_for_all()
+            if machine.world()[0] == 0:
+                folder.set_aside(out)
+            say(f"The earlier run is kept in {out / folder.PREVIOUS}, until the next --overwrite.")
+        OPEN.append(out)
+        stack.callback(OPEN.remove, out)
+        held = save.read_bytes() if save and save.exists() else None
+        trainable = {weight: weight.requires_grad for weight in run.model.parameters()}
+        yield run
+        for weight, before in trainable.items():  # --freeze holds for this run only
+            weight.requires_grad_(before)
+        run.model.cpu().eval()
+        run.path = out
+        if save:
+            if save.exists() and save.read_bytes() != held:  # hours may have passed
+                folder.check_save(run, save)
+            folder.save(run, save, log=True)
+            say(f"Saved the model as {save}.")
+
+
+@contextlib.contextmanager
+def keeping(run: Run, out: Path, optimizer: Together, exam: Exam) -> Iterator[Callable]:
+    """Give the loop one function to call after each update."""
+    signature = behaviour.signature(run)
     began, saved = time.monotonic() - run.seconds, run.seconds
     unsaved: list[str] = []  # rows of the log
     asked_to_stop = None
 
-    def verify_shortcuts() -> None:
-        if not network.shortcuts.verify(few, exam.test.at):
-            say(f"From step {run.step}, model.py is trained as written: the shortcuts differ.")
-
     def record(must_save: bool) -> None:
         nonlocal saved
-        row = exam.row(run.model) if run.evaluation_due else {}
+        row = exam.take(run) if run.evaluation_due else {}
         check_finite(run, out, exam.test, row)
         if row:
-            verify_shortcuts()
             unsaved.append(log_line(run, row))
-            run.reached += bool(run.recipe.goal) and not shortfall(run, row)
         # A save costs as much as the log is long, so it waits until the log has grown by 1%.
         if must_save or run.finished or 100 * sum(map(len, unsaved)) >= len(run.log):
             run.log, run.moments = run.log + "".join(unsaved), optimizer.moments()
@@ -76,7 +120,9 @@ def keeping(run: Any, out: Path, network: Any, optimizer: Any, exam: Any) -> Ite
             folder.write_copies(run, out, signature)
             saved = run.seconds
         if row or not run.snapshot_due:
-            reference = {key: row.pop(key) for key in ("chance_loss", "ideal_loss") if key in row}
+            reference: dict = {
+                key: row.pop(key) for key in ("chance_loss", "ideal_loss") if key in row
+            }
             say(progress(run, row, reference))
 
     def after_update() -> None:
@@ -93,30 +139,21 @@ def keeping(run: Any, out: Path, network: Any, optimizer: Any, exam: Any) -> Ite
             raise UserError(f"stopped and saved at step {run.step}: add --resume to go on")
 
     with (
-        folder.locked(out),
+        contextlib.nullcontext() if out in OPEN else folder.locked(out),
         machine.in_mode(run.model, training=True),
+        machine.seeded(run.recipe.seed),
         contextlib.ExitStack() as stack,
     ):
-        stack.enter_context(machine.seeded(run.recipe.seed))
         if run.log:
-            verify_shortcuts()
             folder.write_copies(run, out, signature)
         else:
+            checks.warn_if_not_causal(run.model, exam.test.x)
             record(must_save=True)
         with optimizer.swapped():  # between updates, run.model holds the weights that they move
             yield after_update
 
 
-def shortfall(run: Any, row: dict[str, Any]) -> str:
-    """In words, where an evaluation misses the goal. A loss must be low, and all else high."""
-    for name, wanted in run.recipe.goal.items():
-        value = row[f"train_{name}"]
-        if value > wanted if "loss" in name or name == "kl" else value < wanted:
-            return f"{name} is {value:.3f} on the training split, and the goal is {wanted:g}"
-    return ""
-
-
-def check_finite(run: Any, out: Path, test: Any, row: dict[str, Any]) -> None:
+def check_finite(run: Run, out: Path, test: Batch, row: dict[str, Any]) -> None:
     """A model that has diverged is never saved. Finite weights can still overflow."""
     few = test.x[: min(64, machine.slice_size(run.model, test.x))]
     value = row["loss"] if row else behaviour.outputs(run.model, few, test.at).sum()
@@ -126,12 +163,12 @@ def check_finite(run: Any, out: Path, test: Any, row: dict[str, Any]) -> None:
         raise UserError(f"diverged by step {run.step}: lower --lr. {out} has the last good save")
 
 
-def log_line(run: Any, row: dict[str, Any]) -> str:
+def log_line(run: Run, row: dict[str, Any]) -> str:
     clock = dict(step=run.step, sequences=run.step * run.recipe.batch_size, seconds=run.seconds)
     return json.dumps(clock | row) + "\n"
 
 
-def progress(run: Any, metrics: dict[str, Any], reference: dict[str, float]) -> str:
+def progress(run: Run, metrics: dict[str, Any], reference: dict[str, float]) -> str:
     left = run.seconds * (run.recipe.steps - run.step) / max(run.step, 1)
     eta = timedelta(seconds=round(left)) if run.step else "-:--:--"
     words = [
@@ -147,11 +184,12 @@ def progress(run: Any, metrics: dict[str, Any], reference: dict[str, float]) -> 
     )
 
 
-def announce(run: Any, out: Path) -> None:
+def announce(run: Run, out: Path) -> None:
     size = sum(weight.numel() for weight in run.model.parameters())
-    say(f"{run.task} on {run.model.unembed.device}: {size:,} parameters, run folder {out}")
+    say(f"{run.task} on {machine.device_of(run.model)}: {size:,} parameters, run folder {out}")
     if run.log and run.finished:
-        say("This run has already finished. For a new one, change --seed or add --overwrite.")
+        if "mixed" not in run.code.values():  # or there has been a warning instead
+            say("This run has already finished. For a new one, change --seed or add --overwrite.")
     else:
         say(f"Starting at step {run.step}. A long plateau before the loss drops is normal.")
         if run.recipe.stop_at_goal:
@@ -160,19 +198,19 @@ def announce(run: Any, out: Path) -> None:
             )
 
 
-def finish(run: Any, save: Path | None, overwrite: bool, preset: str, typed: dict) -> None:
-    """Write the --save file, and say how to go on if the goal has not been reached."""
-    if save:
-        if not overwrite:
-            folder.check_save(run, save)  # again, as hours may have passed
-        folder.save(run, save)
-        say(f"Saved the model as {save}.")
-    if run.recipe.goal and not run.reached:
+def advise(run: Run, preset: str, typed: dict) -> None:
+    """If the last evaluation misses the goal, say how to go on."""
+    for name in run.recipe.missed(last := run.rows[-1])[:1]:
         given = {"task": type(run.task).__name__.lower()} | flags.changed(run.task) | typed
+        module = sys.modules.get(type(run.task).__module__)
+        if module and module.__name__ not in ("tasks", "__main__") and module.__file__:
+            given["import"] = Path(module.__file__)
         given |= {"preset": preset} if preset != "quick" else {}
-        given |= dict(init=run.path, out=f"{run.path}-more")
+        given |= dict(init=run.path, out=Path(f"{run.path}-more"))
         given.pop("steps", None)
         given["seed"] = (run.recipe.seed + 1) % 2**32  # for new batches
-        words = [str(word) for key, value in given.items() for word in (flags.option(key), value)]
-        say(f"The run has ended short: {shortfall(run, run.rows[-1])}. To take it further:")
-        say(f"  {flags.command('train')} {shlex.join(words)}")
+        words = [f"{flags.option(key)} {flags.quoted(value)}" for key, value in given.items()]
+        found, wanted = last[f"train_{name}"], run.recipe.goal[name]
+        short = f"{name} is {found:.3f} on the training split, and the goal is {wanted:g}"
+        say(f"The run has ended short: {short}. To take it further:")
+        say(f"  {flags.command('train')} {' '.join(words)}")

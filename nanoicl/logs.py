@@ -1,11 +1,14 @@
 """Read logs, and tell which runs are seeds of one another. No torch, for the sake of plots.py."""
 
+import csv
+import io
+import itertools
 import json
 import math
 import os
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +63,8 @@ class Line:
     colour: str  # what the line's colour is made from, so that it is the same in every figure
     finished: bool
     paths: list[Path]
+    settings: dict[str, Any] = field(default_factory=dict)
+    defaults: dict[str, Any] = field(default_factory=dict)  # the settings that were not given
 
 
 def read_card(folder: Path) -> dict[str, Any]:
@@ -95,10 +100,17 @@ def alike(a: Sequence[float], b: Sequence[float]) -> bool:
 def group(paths: Sequence[Path], read: Callable[[Path], dict] = read_card) -> list[Line]:
     """Put seeds together, count each run once, and name each line by what sets it apart."""
     groups: list[list[dict[str, Any]]] = []
-    for path, name in zip(paths, line_names(paths), strict=True):
-        card = read(path)
+    cards, absent = list(map(read, paths)), dict[str, dict]()
+    for card in cards:  # a newer run knows what the settings that an older one lacks count as
+        absent.setdefault(card.get("task", {}).get("name"), {}).update(card.get("absent", {}))
+    for path, name, card in zip(paths, line_names(paths), cards, strict=True):
         recipe, code = card.get("recipe", {}), card.get("signature", {})
-        run = dict(path=path, name=name, settings=settings_of(card, name), result=card["result"])
+        run = dict(path=path, name=name, result=card["result"], defaults=card.get("defaults", {}))
+        run["settings"] = settings = settings_of(card, name)
+        for prefix in ("", "from "):
+            table = absent.get(settings.get(f"{prefix}task") or "", {})
+            settings |= {prefix + k: v for k, v in table.items() if prefix + k not in settings}
+            settings.pop(f"{prefix}seed", None)
         run["seed"] = recipe.get("seed", path.resolve())
         run["code"] = [*code.get("task", []), *code.get("model", [])]
         finished = card.get("finished") or card["step"] >= recipe.get("steps", 0)
@@ -131,7 +143,8 @@ def group(paths: Sequence[Path], read: Callable[[Path], dict] = read_card) -> li
         if name in [line.name for line in lines]:
             name += f" [{first['path']}]"
         colour, finished = colour_of(first["settings"]), first["stopped"] is None
-        lines.append(Line(name, colour, finished, [run["path"] for run in seeds]))
+        members = [run["path"] for run in seeds]
+        lines.append(Line(name, colour, finished, members, first["settings"], first["defaults"]))
     return lines
 
 
@@ -145,6 +158,45 @@ def labels(paths: Sequence[Path], read: Callable[[Path], dict]) -> dict[Path, di
     }
 
 
+def derived(key: str) -> bool:
+    """Does this setting follow from others?"""
+    return bool(re.fullmatch("(from )*(d_in|d_out|positions|folder|test_.*)", key))
+
+
+def swept(lines: list[Line]) -> str:
+    """The one setting that tells these lines apart, if there is one. Defaults may follow it."""
+    keys = dict.fromkeys(key for line in lines for key in line.settings if not derived(key))
+    values = {key: {str(line.settings.get(key)) for line in lines} for key in keys}
+    varying = [key for key in keys if len(values[key]) > 1]
+    chosen = [key for key in varying if not all(key in line.defaults for line in lines)] or varying
+    return chosen[0] if len(chosen) == 1 and len(values[chosen[0]]) == len(lines) else ""
+
+
+def table(lines: list[Line], path: Path) -> bytes:
+    """A spreadsheet, to be saved at `path`: each run's settings, and its metrics if it finished."""
+    if path.exists() and not path.read_text("utf-8-sig", "replace").startswith("run,finished,"):
+        raise OSError(f"{path} is not a table of runs: name a new file")
+    rows = []
+    for line in lines:
+        for folder in line.paths:
+            log, seed = read_log(folder), read_card(folder).get("recipe", {}).get("seed")
+            row = dict(run=folder.as_posix(), finished=line.finished, seed=seed)
+            row |= {key: value for key, value in line.settings.items() if not derived(key)}
+            last = {key: value for key, value in log[-1].items() if np.ndim(value) == 0}
+            last |= {key: column[-1] for key, column in metrics(log).items() if "parent" in key}
+            ended = last.items() if line.finished else [("step", last["step"])]
+            rows.append(row | {f"final {k}" if k in row else k: value for k, value in ended})
+
+    def cell(value: Any) -> Any:
+        """A spreadsheet would run =1+1, and take 10-10-4 for a date, but for a leading quote."""
+        return f"'{value}" if isinstance(value, str) and re.match(r"[\W\d]", value) else value
+
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    cells: list[list] = [columns, *([row.get(key) for key in columns] for row in rows)]
+    csv.writer(text := io.StringIO()).writerows(map(cell, row) for row in cells)
+    return text.getvalue().encode("utf-8-sig")
+
+
 def set_apart(settings: dict[str, Any], everything: list[dict[str, Any]]) -> str:
     """In words, the settings in which a run differs from others of its task: "n=3, lr=0.01"."""
     kin = [other for other in everything if other["task"] == settings["task"]]
@@ -152,8 +204,8 @@ def set_apart(settings: dict[str, Any], everything: list[dict[str, Any]]) -> str
     own, source, akin = [], [], settings.get("from task") == settings["task"]
     for key, value in settings.items():
         plain = key.rpartition("from ")[2]
-        if plain in ("d_in", "d_out", "positions", "folder") or plain.startswith("test_"):
-            continue  # these follow from other settings
+        if derived(key):
+            continue
         varies = any(other.get(key, value) != value for other in kin)
         if key == plain and varies:
             own.append(f"{key}={value}")
@@ -168,6 +220,8 @@ def set_apart(settings: dict[str, Any], everything: list[dict[str, Any]]) -> str
 
 def line_names(paths: Sequence[Path]) -> list[str]:
     """The paths, less the folder that they share and any "seed3"."""
-    parent = os.path.commonpath([path.resolve().parent for path in paths])
-    names = [os.path.relpath(path.resolve(), parent).removesuffix(".pt") for path in paths]
+    parts = [path.resolve().parts for path in paths]
+    levels = zip(*(each[:-1] for each in parts), strict=False)
+    shared = len(list(itertools.takewhile(lambda level: len(set(level)) == 1, levels)))
+    names = [os.path.join(*each[shared:]).removesuffix(".pt") for each in parts]
     return [re.sub(r"[-_/\\]?seed\d+", "", name) or "run" for name in names]

@@ -1,13 +1,18 @@
 """The Muon optimiser, an average of the weights, and a way to drive them and AdamW as one."""
 
+from __future__ import annotations
+
 import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from train import Run
 
 
 class Muon(torch.optim.Optimizer):
@@ -15,16 +20,24 @@ class Muon(torch.optim.Optimizer):
 
     Unlike torch.optim.Muon it takes a matrix per head, and works in float32, which CPUs prefer.
     With `even` it is NorMuon (Li et al., 2025): each neuron's steps are scaled to one size, too.
+    Its learning rate is `lr_factor` times the one that it shares with AdamW.
     """
 
-    def __init__(self, weights: list[nn.Parameter], weight_decay: float, even: bool = False):
-        super().__init__([{"params": weights}], dict(momentum=0.92, weight_decay=weight_decay))
-        self.even = even
+    def __init__(
+        self,
+        weights: list[nn.Parameter],
+        weight_decay: float,
+        even: bool = False,
+        lr_factor: float = 4,
+        momentum: float = 0.92,
+    ):
+        super().__init__([{"params": weights}], dict(momentum=momentum, weight_decay=weight_decay))
+        self.even, self.lr_factor = even, lr_factor
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         (group,) = self.param_groups
-        lr = 4 * group["lr"]  # an orthogonal matrix has small entries, beside a step of Adam's
+        lr = self.lr_factor * group["lr"]
         alike = defaultdict(list)  # weights of one shape go together, so that a GPU waits less
         for weight in group["params"]:
             if weight.grad is not None:
@@ -72,11 +85,11 @@ class Together:
     saved. The model holds one of the two sets of weights at a time, and `other` holds the other.
     """
 
-    def __init__(self, optimizers: list[torch.optim.Optimizer], run: Any = None):
+    def __init__(self, optimizers: list[torch.optim.Optimizer], run: Run | None = None):
         self.optimizers, self.run = optimizers, run
         self.weights = list(run.model.parameters()) if run and run.recipe.weight_average else []
         self.other = [weight.detach().clone() for weight in self.weights]
-        for state in run.moments[len(optimizers) :] if self.weights else []:
+        for state in run.moments[len(optimizers) :] if run and self.weights else []:
             torch._foreach_copy_(self.other, [each["weight"] for each in state.values()])
 
     @contextlib.contextmanager
@@ -100,9 +113,10 @@ class Together:
             for group in optimizer.param_groups:
                 group["lr"] = lr
             optimizer.step()
-        if self.weights:  # a plain mean at first, so that the initial weights are soon forgotten
-            share = max(1 - self.run.recipe.weight_average, 1 / (self.run.step + 1))
-            torch._foreach_lerp_(self.other, [weight.detach() for weight in self.weights], share)
+
+    def average_weights(self, share: float) -> None:
+        """average = (1 - share) * average + share * weights"""
+        torch._foreach_lerp_(self.other, [weight.detach() for weight in self.weights], share)
 
     def zero_grad(self) -> None:
         for optimizer in self.optimizers:

@@ -18,11 +18,58 @@ from torch import Tensor
 import model
 import probe
 import train
-from nanoicl import checks, earlier, flags, folder, keeper, logs, machine, muon
+from nanoicl import checks, flags, folder, keeper, logs, machine, muon
 from nanoicl.flags import Settings, UserError, assignments, flag, option
 from nanoicl.logs import Log
 from tasks import Array, Batch, Task
 from train import Recipe, Run
+
+# The releases whose checkpoints do not say which defaults they relied on had these, in their quick
+# presets. Later checkpoints do say, so this table is complete.
+_ALL: dict[str, Any] = dict(preset="quick", layers=2, heads=2, width=64, mlp=4, init_scale=1.0)
+_ALL |= dict(nearby=0.0, smear=False, qk_norm=0.0, squared_relu=False, batch_size=64, clip=0.0)
+_ALL |= dict(optimizer="adamw", schedule="cosine", weight_decay=0.0, labels="soft", steps=12_000)
+_ALL |= dict(eval_every=250, eval_size=2000, zero_init=False, weight_average=0.0, train_goal="")
+_ALL |= dict(mixed_precision=False, stop_at_goal=False)
+FIRST_MODEXP = _ALL | dict(layers=4, width=96, mlp=2, init_scale=1.7, nearby=2.0, batch_size=48)
+FIRST_MODEXP |= dict(optimizer="muon", lr=2e-3, weight_decay=0.02, schedule="hold", eval_every=500)
+_MODEXP = _ALL | dict(layers=3, width=96, mlp=3, init_scale=1.7, smear=True, qk_norm=2.0, lr=3e-3)
+_MODEXP |= dict(squared_relu=True, optimizer="normuon", weight_decay=0.01, schedule="constant")
+_MODEXP |= dict(zero_init=True, weight_average=0.99, mixed_precision=True, eval_size=1000)
+_MODEXP |= dict(steps=20_000, train_goal="zero_shot=0.999", stop_at_goal=True)
+_MARKOV = _ALL | dict(mlp=0, eval_size=4000, lr=3e-3, weight_decay=0.02, init_scale=2.0)
+_QUICK = dict(
+    Markov=[_MARKOV | dict(heads=heads) for heads in range(2, 9)],
+    Regression=[_ALL | dict(heads=1, mlp=1, eval_size=8000, lr=2e-3, clip=1.0)],
+    Modexp=[
+        _MODEXP,
+        _MODEXP | dict(train_goal="last_shot=0.999", stop_at_goal=False),
+        FIRST_MODEXP,
+    ],
+)
+
+
+def defaults(run: Run) -> list[dict[str, Any]]:
+    """The defaults under which such a release may have begun this run."""
+    task: Any = run.task
+    base: Any = next((cls for cls in type(task).__mro__ if cls.__name__ in _QUICK), None)
+    if base is None:
+        return []
+    ours, theirs, tables = base.preset(task, "quick"), task.preset("quick"), _QUICK[base.__name__]
+    if base.__name__ == "Markov":
+        tables = [tables[max(0, task.n - 3)]]
+    elif base.__name__ == "Modexp":
+        tables = [tables[task.m == 0], FIRST_MODEXP]
+    return [{k: v for k, v in table.items() if ours.get(k) == theirs.get(k)} for table in tables]
+
+
+class Together(muon.Together):
+    """Its `step` also moves the average of the weights."""
+
+    def step(self, lr: float) -> None:
+        super().step(lr)
+        if self.run and self.weights:
+            self.average_weights(max(1 - self.run.recipe.weight_average, 1 / (self.run.step + 1)))
 
 
 def per_head(x: Tensor, weight: Tensor) -> Tensor:
@@ -68,7 +115,7 @@ def update(run: Run, network: Any, optimizers: list[torch.optim.Optimizer], batc
 
 def wrap(model: torch.nn.Module, compile: bool) -> Any:
     """The model, perhaps compiled or in several processes."""
-    if torch.distributed.is_initialized():
+    if machine.in_group():
         model = torch.nn.parallel.DistributedDataParallel(model)
     return torch.compile(model, dynamic=False) if compile else model
 
@@ -96,8 +143,15 @@ def plan(argv: list[str]) -> tuple[Task, argparse.Namespace]:
 def new_run(task: Task, args: argparse.Namespace) -> Run:
     """The run that the flags describe, at step 0."""
     given = flags.chosen(vars(args), model.Config, Recipe)
+    sizes, recipe = flags.keywords(given, model.Config, Recipe)
+
+    def under(task: Task, kept: dict[str, Any]) -> Run:
+        return train._start(
+            task, train._defaults(task, args.preset) | kept, args.init, sizes, recipe
+        )
+
     run = train.start(task, args.preset, args.init, **given)
-    return earlier.as_begun(run, train.start, args.preset, args.init, given, args.out, args.save)
+    return keeper.as_begun(run, under, args.out, args.save)
 
 
 def fine_tune(source: Run, task: Task, recipe: Recipe, wanted: dict[str, Any]) -> Run:
@@ -170,7 +224,8 @@ NAMES: dict[str, dict[str, Any]] = dict(
     | _from(folder, "reopen check_save")
     | _from(keeper, "SAVE_EVERY progress")
     | _from(machine, "Machine set_up slice_size world stop_requests say")
-    | _from(muon, "orthogonalise"),
+    | _from(muon, "Muon orthogonalise")
+    | _from(_here, "Together"),
     probe=_from(flags, "Parser script user_path") | _from(_here, "probe_score"),
     transfer=_from(flags, "Parser option script") | _from(_here, "Arm"),
     plots=_from(logs, "NOT_METRICS line_names") | _from(_here, "by_name Parser"),

@@ -1,53 +1,52 @@
-"""Faster routes through a onehot model, for training only, and only while they match model.py."""
+"""Faster routes for training, which are taken only by the very code that they were written for.
 
-from typing import Any
+Comparing outputs could never show that an edit is absent, since it may act only later, or only
+now and then. So any edit, subclass, patch or torch hook has the model trained as it is written.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
-from nanoicl.checks import noise
+from nanoicl import source
+
+if TYPE_CHECKING:
+    from model import Attention, Transformer
+
+# After a change to model.py that these routes still match, test_all.py says what to put here.
+WRITTEN_FOR = "f4a530878dfd65f2"
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
-class Shortcuts(nn.Module):
-    """Computes model(x, at). It takes the shortcuts once `verify` has found them right."""
+def unedited(model: Transformer) -> bool:
+    """Are its classes model.py's as shipped, and has nothing in it been replaced since?"""
+    if source.fingerprint(type(model), type(model.config)) != WRITTEN_FOR:
+        return False
+    with torch.random.fork_rng(devices=[]):
+        fresh = type(model)(model.config)
 
-    def __init__(self, model: Any):
-        super().__init__()
-        self.model, self.trusted, self.worth_trying = model, False, not model.config.standard
+    def outline(model: nn.Module) -> list:
+        return [(type(m), vars(m).keys(), list(m._parameters)) for m in model.modules()]
 
-    def forward(self, x: Tensor, at: Tensor) -> Tensor:
-        return forward(self.model, x, at) if self.trusted else self.model(x, at)
-
-    def verify(self, x: Tensor, at: Tensor) -> bool:
-        """Compare both routes on these inputs. False if that has just ended the shortcuts."""
-        if not self.worth_trying:
-            return True
-        try:
-            self.trusted = False
-            wanted = self.results(x, at)
-            self.trusted = True
-            pairs = zip(self.results(x, at), wanted, strict=True)
-            same = all(a.shape == b.shape and (a - b).norm() <= 1e-7 * b.norm() for a, b in pairs)
-        except Exception:  # an edit can break either route. If it is model.py's, training will say.
-            same = False
-        self.trusted = self.worth_trying = same
-        return same
-
-    def results(self, x: Tensor, at: Tensor) -> list[Tensor]:
-        """Outputs and gradients, in float64 on the CPU so that rounding can hide no edit."""
-
-        def exact(tensor: Tensor) -> Tensor:
-            return tensor.detach().cpu().double() if tensor.is_floating_point() else tensor.cpu()
-
-        weights = {name: exact(w).requires_grad_() for name, w in self.named_parameters()}
-        constants = {name: exact(constant) for name, constant in self.named_buffers()}
-        output = torch.func.functional_call(self, (weights, constants), (exact(x), at))
-        wanted, mix = list(weights.values()), noise(output.shape)
-        gradients = torch.autograd.grad(output, wanted, mix, materialize_grads=True)
-        return [output.detach(), torch.cat([gradient.flatten() for gradient in gradients])]
+    if outline(model) != outline(fresh):
+        return False
+    constants = zip(model.buffers(), fresh.buffers(), strict=False)
+    return all(
+        ours.is_meta or torch.equal(ours.cpu(), new.to(ours.dtype)) for ours, new in constants
+    )
 
 
-def forward(model: Any, x: Tensor, at: Tensor) -> Tensor:
+def hooked(modules: list[nn.Module]) -> bool:
+    """Quick enough to ask before every update."""
+    if any(getattr(nn.modules.module, f"_global{kind}") for kind in HOOKS):
+        return True
+    return any(any(map(vars(module).get, (*HOOKS, "forward"))) for module in modules)
+
+
+def forward(model: Transformer, x: Tensor, at: Tensor) -> Tensor:
     h = model.embed(x)
     for layer, block in enumerate(model.blocks):
         rows = at if block is model.blocks[-1] else slice(None)
@@ -59,7 +58,7 @@ def forward(model: Any, x: Tensor, at: Tensor) -> Tensor:
     return h @ model.unembed
 
 
-def through_circuits(attn: Any, x: Tensor, at: Tensor | slice, mask: Tensor) -> Tensor:
+def through_circuits(attn: Attention, x: Tensor, at: Tensor | slice, mask: Tensor) -> Tensor:
     """From W_QK and W_OV: half the work, for heads as wide as the stream."""
     B, (H, D, _) = len(x), attn.Q.shape
     q = (x[:, at] @ attn.W_QK.transpose(0, 1).flatten(1)).view(B, -1, D)  # (B, T H, D)
@@ -67,7 +66,7 @@ def through_circuits(attn: Any, x: Tensor, at: Tensor | slice, mask: Tensor) -> 
     return (scores.softmax(-1) @ x).view(B, -1, H * D) @ attn.W_OV.flatten(0, 1)
 
 
-def on_embeddings(attn: Any, x: Tensor, at: Tensor | slice, mask: Tensor) -> Tensor:
+def on_embeddings(attn: Attention, x: Tensor, at: Tensor | slice, mask: Tensor) -> Tensor:
     """Less still when x[s] = [input, one-hot s], for q . x[s] = q[:d] . input + q[d + s]."""
     B, H, d = len(x), attn.config.heads, attn.config.d_in
     inputs, used = x[..., :d].contiguous(), d + x.shape[1]  # later positions play no part
