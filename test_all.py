@@ -57,6 +57,8 @@ from nanoicl import checks, flags, folder, keeper, logs, machine, muon, shortcut
 from tasks import Batch, Markov, Modexp, Regression, Task, UserError, flag
 
 ROOT = Path(__file__).parent
+RELEASE = json.loads((ROOT / ".ci/release-1/release.json").read_text())
+SECOND = json.loads((ROOT / ".ci/release-2/release.json").read_text())
 TINY = "--steps 6 --eval-every 2 --eval-size 16 --batch-size 8 --device cpu"
 SMALL_MODEXP = "--task modexp --p 11 --curriculum 3-3-2 --width 16 --layers 2"
 SMALL_MODEXP += " --mixed-precision false"
@@ -1136,9 +1138,9 @@ def test_a_checkpoint_is_plain_small_and_starts_a_fine_tune(task):
     shared = set("format model config step origin reached witness code defaults".split())
     assert set(data) == {*shared, "log"}
     assert set(torch.load("a/ckpt.pt", weights_only=True)) == {*shared, "resume"}
-    for source in ("a.pt", "a"):
-        tiny(f"{task} --init {source} --seed 5 --out from-{source}")
-        assert log(f"from-{source}")[0] == log("a")[-1] | {"step": 0, "sequences": 0}
+    for start in ("a.pt", "a"):
+        tiny(f"{task} --init {start} --seed 5 --out from-{start}")
+        assert log(f"from-{start}")[0] == log("a")[-1] | {"step": 0, "sequences": 0}
 
 
 def test_the_held_out_pairs_come_from_the_checkpoint(monkeypatch):
@@ -2825,9 +2827,6 @@ def test_a_closed_pipe_is_a_quiet_exit():
 
 
 # Releases 0f7871e and b92877f: their files and their programs ------------------------------------
-
-RELEASE = json.loads((ROOT / ".ci/release-1/release.json").read_text())
-SECOND = json.loads((ROOT / ".ci/release-2/release.json").read_text())
 
 
 @pytest.fixture
