@@ -1,4 +1,4 @@
-"""Compute the verdicts from results/, rewrite the docs' tables, and redraw their figures.
+"""Compute the verdicts from results/, rewrite the docs' tables, and redraw every figure.
 
     python experiments/claims.py
 
@@ -7,21 +7,28 @@ It trains nothing. A page marks the place of a table with <!-- NAME --> and <!--
 
 import re
 import sys
-from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import plots
-from experiments import curricula_claims, curricula_figures, transfer_claims, transfer_figures
-from experiments.study import ROOT
-from experiments.verdicts import Claim
+import probe
+import train
+from experiments import study
+from experiments.curricula_paper import claims as curricula
+from experiments.curricula_paper import figures as curricula_figures
+from experiments.study import ROOT, NoRuns
+from experiments.transfer_paper import claims as transfer
+from experiments.transfer_paper import figures as transfer_figures
+from experiments.verdicts import Claim, Paper
 from nanoicl.flags import Parser, script
+from plots import Panel
 
 PAGES = ["README.md", "docs/transfer.md", "docs/curricula.md", "docs/scorecard.md"]
-PAPERS = dict(transfer=transfer_claims.CLAIMS.claims, curricula=curricula_claims.CLAIMS.claims)
+PAPERS = dict(transfer=transfer.PAPER, curricula=curricula.PAPER)
 TABLES = {make.__name__: make for make in transfer_figures.TABLES + curricula_figures.TABLES}
-FIGURES = transfer_figures.FIGURES + curricula_figures.FIGURES
 
 
 def table(rows: list[list]) -> str:
@@ -29,60 +36,103 @@ def table(rows: list[list]) -> str:
     return "\n".join([heading, "|---" * len(rows[0]) + "|", *body])
 
 
-def scorecard(claims: dict[str, Claim]) -> str:
-    rows: list[list] = [["", "The claim", "Where", "Verdict", "Its parts"]]
-    for name, claim in claims.items():
-        counts = sorted(Counter(part.outcome for part in claim.parts).items(), reverse=True)
-        parts = ", ".join(f"{count} {outcome}" for outcome, count in counts)
-        link = f"[{name}](scorecard.md#{name.lower()})"
-        rows.append([link, claim.says, claim.where, f"**{claim.verdict}**", parts])
-    return table(rows)
+def outcome(claim: Claim, arm: str, whole: bool = False) -> str:
+    found = claim.estimate(arm)
+    if not found.runs:
+        return "too few runs (none yet)"
+    text = f"**{claim.verdict(found)}**: {claim.number(found.value)}"
+    if whole and found.runs > 1:
+        text += " ({} to {})".format(*map(claim.number, found.interval))
+    return f"{text}, from {found.each}" if whole else text
 
 
-def headlines(claims: dict[str, Claim]) -> str:
-    return "\n".join(
-        f"- *{kind.capitalize()}:* {claim.headline}"
-        for kind in ("holds", "in part", "not shown", "fails")
-        for claim in claims.values()
-        if claim.headline and claim.verdict == kind
-    )
+def cells(paper: Paper, name: str) -> list[str]:
+    claim = paper.claims[name]
+    return [claim.paper, *(outcome(claim, arm) for arm in paper.arms)]
 
 
-def details(claims: dict[str, Claim]) -> str:
-    sections = []
-    for name, claim in claims.items():
-        rows: list[list] = [["Part", "Each seed", "Estimate (95% interval)", "Must be", "Outcome"]]
-        for part in claim.parts:
-            found = "{:.3f} ({:.3f} to {:.3f})".format(part.estimate.value, *part.estimate.interval)
-            bound = f"{part.side} {part.bound:g}"
-            rows.append([part.what, part.estimate.each, found, bound, part.outcome])
-        sections += [f"### {name}", f"{claim.says} **{claim.verdict.capitalize()}.**", claim.method]
-        sections += [table(rows)] if rows[1:] else []
-    return "\n\n".join(sections)
+def headings(paper: Paper) -> list[str]:
+    (arm, name), *others = paper.arms.items()
+    planned = [run for run in paper.runs if run.startswith(arm)]
+    made = len({*planned} & {*study.finished()})
+    progress = f" ({made} of {len(planned)} runs made)" * (made < len(planned))
+    return ["Paper", name + progress, *(name for _, name in others)]
+
+
+def answers(paper: Paper) -> str:
+    rows = [
+        [f"{question} ({paper.claims[lead].unit})", *cells(paper, lead)]
+        for question, (lead, *_) in paper.questions.items()
+    ]
+    return table([["Question (and our measure)", *headings(paper)], *rows])
+
+
+def question(paper: Paper, number: int) -> str:
+    text, names = list(paper.questions.items())[number - 1]
+    rows = [
+        [f"[{claim.says}](scorecard.md#{name}) ({claim.unit})", *cells(paper, name)]
+        for name in names
+        for claim in [paper.claims[name]]
+    ]
+    return f"## {number}. {text}\n\n" + table([["Claim", *headings(paper)], *rows])
+
+
+def scorecard(paper: Paper) -> str:
+    lines = []
+    for name, claim in paper.claims.items():
+        text = f"({claim.where}). {claim.says} {claim.method} Rule: `{claim.rule}`."
+        text += f" *Changed after its first data were seen: {claim.changed}.*" * bool(claim.changed)
+        lines.append(f'- <a id="{name}"></a>**{name}** {text}')
+        for arm in claim.arms or paper.arms:
+            lines.append(f"  - {paper.arms[arm]}: {outcome(claim, arm, whole=True)}")
+    return "\n".join(lines)
 
 
 def rewritten(page: str) -> str:
     """A page's text, with every marked table computed afresh."""
-    texts = {make.__name__: make for make in (scorecard, headlines, details)}
+    texts: dict[str, Callable] = {make.__name__: make for make in (answers, question, scorecard)}
 
     def fill(match: re.Match) -> str:
-        name, _, paper = match[1].partition(" of ")
-        text = texts[name](PAPERS[paper]) if paper else table(TABLES[name]())
-        return f"<!-- {match[1]} -->\n\n{text}\n\n<!-- end -->"
+        words, _, paper = match[1].partition(" of ")
+        name, *number = words.split()
+        text = texts[name](PAPERS[paper], *map(int, number)) if paper else table(TABLES[name]())
+        return f"<!-- {match[1]} -->\n{text}\n<!-- end -->"
 
     return re.sub(r"(?s)<!-- ([\w ]+) -->.*?<!-- end -->", fill, (ROOT / page).read_text("utf-8"))
+
+
+def figures() -> dict[str, list[list[Panel]]]:
+    """Every figure of docs/figures. A paper's has rows for each arm that has the runs for it."""
+    run = train.read(ROOT / "pretrained/markov-n2-all.pt")
+    panels = plots.pick(plots.curves({"2-gram": [run.rows]}), "*in context,*training,top head*")
+    batch = train.held_out(run.task, 2000)
+    circuit = probe.induction(run.model, run.task, batch)
+    found = {"in-context": [panels]}
+    found["induction"] = plots.induction(train.mean_attention(run.model, batch.x)[0], circuit)
+    for paper, module in zip(PAPERS.values(), (transfer_figures, curricula_figures), strict=True):
+        for make in module.FIGURES:
+            rows = found[make.__name__.replace("_", "-")] = []
+            for arm, name in paper.arms.items():
+                with suppress(NoRuns):
+                    panels = [{"run": name} | panel for panel in make(arm)]
+                    rows += plots.grid(panels, 3 if len(panels) > 4 else 4)
+    return found
 
 
 @script
 def main(argv: list[str]) -> None:
     Parser("Compute the verdicts, and rewrite the docs' tables and figures.").parse_args(argv)
-    for claims in PAPERS.values():
-        for name, claim in claims.items():
-            print(f"{name:3} {claim.verdict:9} {claim.says}")
-    for page in PAGES:
-        (ROOT / page).write_text(rewritten(page), "utf-8")
-    for figure in FIGURES:
-        plots.draw(figure(), ROOT / "docs/figures" / f"{figure.__name__.replace('_', '-')}.png")
+    for name in study.finished():  # a damaged result stops us before any page is written
+        study.result(name)
+    pages, drawn = {page: rewritten(page) for page in PAGES}, figures()
+    for paper in PAPERS.values():
+        for name, claim in paper.claims.items():
+            verdicts = [claim.verdict(claim.estimate(arm)) for arm in claim.arms or paper.arms]
+            print(f"{name:26}", "; ".join(verdicts))
+    for page, text in pages.items():
+        (ROOT / page).write_text(text, "utf-8")
+    for name, rows in drawn.items():
+        plots.draw(rows, ROOT / "docs/figures" / f"{name}.png")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
-"""What the two studies share: a command that fills results/, and a way to read it."""
+"""What the two studies share: a command that fills results/, and a careful way to read it."""
 
 import fnmatch
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -10,16 +10,53 @@ from typing import Any
 import numpy as np
 import torch
 
+from nanoicl import folder
 from nanoicl.flags import Parser, UserError, user_path
 
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "experiments/results"
 Result = dict[str, Any]  # the numbers that are kept of one run
 
+SEEDS_READ: list[int] = []  # how many seeds each call of `results` has found
+
+
+class NoRuns(Exception):
+    """None of these runs has been made yet."""
+
+
+def finished() -> list[str]:
+    """The list tells a run that is still to be made from one whose results have gone missing."""
+    return (RESULTS / "finished.txt").read_text().split()
+
+
+def finite(value: Any) -> bool:
+    if isinstance(value, dict):  # a patch leaves some cells blank, as NaN
+        return all(finite(each) for key, each in value.items() if key != "patch")
+    if isinstance(value, list):
+        return all(map(finite, value))
+    return not isinstance(value, float) or np.isfinite(value)
+
 
 @cache
 def result(name: str) -> Result:
-    return json.loads((RESULTS / f"{name}.json").read_text())
+    path = RESULTS / f"{name}.json"
+    again = "restore it, or delete it and make the run again"
+    try:
+        found = json.loads(path.read_text())
+    except (OSError, ValueError):
+        raise UserError(f"{path} is missing or cut short: {again}") from None
+    if not finite(found):
+        raise UserError(f"{path} holds a number that is not finite: {again}")
+    return found
+
+
+def results(names: Iterable[str]) -> list[Result]:
+    """Of those of these runs that have been made."""
+    done = finished()
+    if not (found := [result(name) for name in names if name in done]):
+        raise NoRuns
+    SEEDS_READ.append(len({run["settings"]["recipe"]["seed"] for run in found}))
+    return found
 
 
 def rounded(value: Any) -> Any:
@@ -35,9 +72,10 @@ def fill(argv: list[str], names: Collection[str], make: Callable[[str, Path], Re
     args = parser.parse_args(argv)
     if odd := [pattern for pattern in args.only if not fnmatch.filter(names, pattern)]:
         raise UserError(f"{odd[0]} fits none of the runs, such as {next(iter(names))}")
-    RESULTS.mkdir(exist_ok=True)
     for name in [name for pattern in args.only for name in fnmatch.filter(names, pattern)]:
         if not (path := RESULTS / f"{name}.json").exists():
             found = dict(torch=torch.__version__) | make(name, args.runs)
-            path.write_text(json.dumps(found, default=rounded, separators=(",", ":")) + "\n")
+            folder.write(path, json.dumps(found, default=rounded, separators=(",", ":")).encode())
             print(f"Wrote {path}")
+        with open(RESULTS / "finished.txt", "a") as file:
+            file.write("" if name in finished() else f"{name}\n")

@@ -1,11 +1,12 @@
-"""From numbers to verdicts: 95% intervals, and one rule for every claim."""
+"""From numbers to verdicts: 95% intervals, and four labels. docs/scorecard.md explains them."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+
+from experiments.study import SEEDS_READ, NoRuns
 
 
 def t_quantile(freedom: float, level: float = 0.975) -> float:
@@ -21,16 +22,22 @@ class Estimate:
 
     value: float
     errors: list[tuple[float, int]] = field(default_factory=list)
-    each: str = ""
+    each: str = ""  # every model's number, to be printed
+    runs: int = 0  # in the smallest of the groups that it compares
+    values: Any = ()  # every model's own statistic, if it is a plain mean
 
     def __sub__(self, null: "Estimate") -> "Estimate":
-        each = f"{self.each} against {null.each}"
-        return Estimate(self.value - null.value, self.errors + null.errors, each)
+        each, runs = f"{self.each} against {null.each}", min(self.runs, null.runs)
+        return Estimate(self.value - null.value, self.errors + null.errors, each, runs)
+
+    def beside(self, null: Any, style: str = ".2f") -> "Estimate":
+        """With a null that is printed, but not subtracted."""
+        return replace(self, each=f"{self.each}, where the null has {listed(null, style)}")
 
     @property
     def interval(self) -> tuple[float, float]:
         """A t interval, with Welch's degrees of freedom if there are several errors."""
-        if not self.errors:
+        if self.runs < 2:
             return -np.inf, np.inf
         variance, margin = sum(v for v, _ in self.errors), 0.0
         if variance:
@@ -47,83 +54,92 @@ def mean(values: Any, style: str = ".2f") -> Estimate:
     """Of independent values, such as one for each seed."""
     n = len(values)
     errors = [(float(np.var(values, ddof=1)) / n, n - 1)] if n > 1 else []
-    return Estimate(float(np.mean(values)), errors, listed(values, style))
+    return Estimate(float(np.mean(values)), errors, listed(values, style), n, values)
 
 
 def paired(ours: Any, null: Any, *, style: str = ".2f") -> Estimate:
-    """The difference of two measures that were taken on the same models."""
-    found = mean(np.subtract(ours, null))
-    return Estimate(found.value, found.errors, (mean(ours, style) - mean(null, style)).each)
+    """The difference of two measures, within each model or seed that both have."""
+    count = min(len(ours), len(null))
+    ours, null = ours[:count], null[:count]
+    return replace(mean(np.subtract(ours, null)), each=(mean(ours, style) - mean(null, style)).each)
+
+
+def ratio(slow: Any, fast: Any) -> Estimate:
+    """The same for the base-2 logarithms of two counts of updates."""
+    return replace(paired(np.log2(slow), np.log2(fast)), each=paired(slow, fast, style=",.0f").each)
 
 
 def slope(groups: dict[float, Any]) -> Estimate:
     """Of the least-squares line through the groups' means, each with its own spread."""
+    if len(groups) < 2:
+        raise NoRuns
     x, means = np.array(list(groups)), list(map(mean, groups.values()))
     pairs = list(zip((x - x.mean()) / (len(x) * x.var()), means, strict=True))
     errors = [(w * w * variance, n) for w, each in pairs for variance, n in each.errors]
-    return Estimate(
-        sum(w * each.value for w, each in pairs), errors, "; ".join(m.each for m in means)
-    )
-
-
-@dataclass
-class Part:
-    """One thing that a claim needs: that an estimate is above a bound, or below it."""
-
-    what: str
-    estimate: Estimate
-    side: str
-    bound: float
-
-    @property
-    def outcome(self) -> str:
-        low, high = self.estimate.interval
-        if low <= self.bound <= high:
-            return "undecided"
-        return "shown" if (low > self.bound) == (self.side == "above") else "contradicted"
-
-
-def verdict(outcomes: list[str]) -> str:
-    if not outcomes:
-        return "not run"
-    if "shown" in outcomes:
-        return "holds" if set(outcomes) == {"shown"} else "in part"
-    return "fails" if "contradicted" in outcomes else "not shown"
+    listing, runs = "; ".join(each.each for each in means), min(each.runs for each in means)
+    return Estimate(sum(w * each.value for w, each in pairs), errors, listing, runs)
 
 
 @dataclass
 class Claim:
+    """One thing that a paper says, and the one statistic that decides it."""
+
+    measure: Callable[[str], Estimate]  # of an arm. Its docstring has the claim, then the method.
     where: str  # in the paper
-    says: str
-    method: str  # the statistic and its null, in words
-    measure: Callable[[], list[Part]]
-    headline: str = ""  # a few words for the README, if it belongs there
+    rule: str  # "each > 0.9" is about every model, "mean < 0" about a comparison or a trend
+    paper: str = ""  # the paper's own number
+    unit: str = ""  # what our number is, in a few words
+    changed: str = ""  # how it was changed after its first data had been seen
+    arms: tuple[str, ...] = ()  # if only these have the runs that it needs
 
-    @cached_property
-    def parts(self) -> list[Part]:
+    def __post_init__(self) -> None:
+        self.name = self.measure.__name__.replace("_", "-")
+        says, _, method = (self.measure.__doc__ or "").partition("\n")
+        self.says, self.method = says, " ".join(method.split())
+        self.about, self.side, bound = self.rule.split()
+        self.ratio = bound.endswith("x")  # then the statistic is its base-2 logarithm
+        self.bound = np.log2(float(bound[:-1])) if self.ratio else float(bound)
+
+    def estimate(self, arm: str) -> Estimate:
+        SEEDS_READ.clear()
         try:
-            return self.measure()
-        except FileNotFoundError:  # one of its runs has no results
-            return []
+            found = self.measure(arm)
+        except NoRuns:
+            return Estimate(np.nan)
+        return replace(found, runs=min([found.runs, *SEEDS_READ]))  # one seed's models count once
 
-    @property
-    def verdict(self) -> str:
-        return verdict([part.outcome for part in self.parts])
+    def meets(self, value: float) -> bool:
+        return value > self.bound if self.side == ">" else value < self.bound
+
+    def verdict(self, found: Estimate) -> str:
+        if found.runs < 3:
+            return "too few runs"
+        if self.about == "each":
+            count = sum(map(self.meets, found.values))
+            if 0 < count < len(found.values):
+                return f"in some models ({count} of {len(found.values)})"
+        low, high = found.interval
+        if low <= self.bound <= high:
+            return "too few runs"
+        return "replicates" if self.meets(found.value) else "does not replicate here"
+
+    def number(self, value: float) -> str:
+        shown = 2 ** min(value, 99) if self.ratio else value
+        digits = ".0f" if abs(shown) >= 10 else ".1f" if abs(shown) >= 2 else ".2f"
+        return format(shown, ".3f" if abs(shown) < 0.1 else digits) + "x" * self.ratio
 
 
 @dataclass
-class Scorecard:
-    """One paper's claims, which are numbered as they come: T1, T2 and so on."""
-
-    letter: str
+class Paper:
+    arms: dict[str, str]  # the prefix of an arm's runs, and its name. The first arm decides.
+    questions: dict[str, list[str]]  # each with the names of its claims, of which the first leads
+    runs: Collection[str]  # all that are planned
     claims: dict[str, Claim] = field(default_factory=dict)
 
-    def claim(self, where: str, says: str, headline: str = "") -> Callable:
-        """Adds a claim. The function's docstring is printed as its method."""
-
-        def add(measure: Callable[[], list[Part]]) -> None:
-            method = " ".join((measure.__doc__ or "").split())
-            name = f"{self.letter}{len(self.claims) + 1}"
-            self.claims[name] = Claim(where, says, method, measure, headline)
+    def claim(self, *words: Any, **more: Any) -> Callable:
+        def add(measure: Callable) -> Callable:
+            claim = Claim(measure, *words, **more)
+            self.claims[claim.name] = claim
+            return measure
 
         return add

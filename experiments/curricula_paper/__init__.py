@@ -1,0 +1,1 @@
+"""The study of Curricula: its runs, its claims and its figures."""

@@ -1,0 +1,376 @@
+"""The claims of Curricula. Each function's docstring is the claim, and then its method."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from experiments.curricula_paper.runs import CURRICULA, RUNS, VANILLA
+from experiments.study import NoRuns, Result, results
+from experiments.verdicts import Estimate, Paper, mean, paired, ratio, slope
+
+PAPER = Paper(
+    {"deep-": "Eight layers", "": "Three layers"},
+    {
+        "Does a model compose a^x and b^x zero-shot?": ["zero-shot", "other-a-is-easy"],
+        "Does a curriculum help with the hardest a?": ["fewer-hard-errors", "vanilla-levels-off"],
+        "Can a^x be read from the model?": ["inner-is-readable", "inner-beats-vanilla"],
+        "Does the answer follow that a^x?": ["swap-redirects", "mismatch-breaks"],
+        "Does a long last block teach a second strategy?": [
+            "long-block-recovers",
+            "graded-strategy",
+        ],
+        "Is the whole learned after its parts?": ["subtasks-first", "long-block-first"],
+    },
+    RUNS,
+)
+claim, SHORT, LONG, QUICK = PAPER.claim, CURRICULA[:3], CURRICULA[3:], ("",)
+
+
+# Reading the results -----------------------------------------------------------------------------
+
+
+def seeds(arm: str, *curricula: str) -> list[Result]:
+    """The runs of these curricula, or of all five."""
+    return results(f"{arm}{c}-seed{seed}" for c in curricula or CURRICULA for seed in range(1, 6))
+
+
+def zero(run: Result) -> int:
+    """The shot of the zero-shot answer. Vanilla has none, and is read where 10-10-4 is."""
+    return 2 * int(run["settings"]["task"]["curriculum"].split("-")[0]) or 20
+
+
+def by_layer(run: Result, latent: str, shot: int) -> list[float]:
+    found, column = run["probes"][latent], run["probes"]["shots"].index(shot)
+    return [scores[column] for name, scores in found.items() if name.startswith("layer")]
+
+
+def decoded(run: Result, latent: str = "inner", shot: int = 0) -> float:
+    return max(by_layer(run, latent, shot or zero(run)))
+
+
+def swap(run: Result) -> dict[str, float]:
+    """At the layer that training pairs chose. Some results have only the last layer but one."""
+    if "swaps" not in run:
+        return run["interchange"] | dict(layer=run["settings"]["model"]["layers"] - 2)
+    layer = int(np.argmax(run["swaps"]["choose"]))
+    return {kind: shares[layer] for kind, shares in run["swaps"].items()} | dict(layer=layer)
+
+
+def hard(run: Result, shots: slice, of: str = "errors") -> np.ndarray:
+    """(pairs,): the share of the hard answers at these shots that are wrong."""
+    errors, answers = (np.array(run["hard"][key])[:, shots].sum(1) for key in (of, "answers"))
+    return errors / answers
+
+
+def learned(run: Result, *shots: int) -> int:
+    """The first evaluation at which these shots, or both subtasks, are half right. Or the last."""
+    shots = shots or (zero(run) // 2 - 1, zero(run) - 1)
+    met = (row for row in run["log"] if min(row["accuracy_by_shot"][s] for s in shots) >= 0.5)
+    return next(met, run["log"][-1])["step"]
+
+
+def early(run: Result) -> dict:
+    """The probes of the last snapshot before the subtasks are learned."""
+    return [row for row in run["along"] if row["step"] < learned(run)][-1]
+
+
+def two(runs: list[Result], measure: Callable, compare: Callable = paired) -> Estimate:
+    """Compare the two numbers that `measure` gives for each model."""
+    return compare(*zip(*map(measure, runs), strict=True))
+
+
+def less_vanilla(ours: list[Result], vanilla: list[Result], measure: Callable) -> Estimate:
+    """measure(run, like) reads a run at the shots of the curriculum model `like`."""
+    found = np.array([measure(run, run) for run in ours])
+    null = np.array([np.mean([measure(run, like) for like in ours], 0) for run in vanilla])
+    if found.ndim == 1:
+        return mean(found) - mean(null)
+    difference = mean(found.mean(1), ".3f") - mean(null.mean(1), ".3f")  # a column for each pair
+    return replace(difference, errors=difference.errors + mean(found.mean(0) - null.mean(0)).errors)
+
+
+def last_block(run: Result, like: Result) -> np.ndarray:
+    return hard(run, slice(zero(like), None))
+
+
+def trend(arm: str, curricula: list[str], measure: Callable) -> Estimate:
+    groups: dict[float, Any] = {}
+    for c in curricula:
+        with suppress(NoRuns):
+            groups[int(c.split("-")[2])] = list(map(measure, seeds(arm, c)))
+    return slope(groups)
+
+
+# Behaviour ---------------------------------------------------------------------------------------
+
+
+@claim("Fig. 2", "each > 0.95", "nearly 1", "accuracy")
+def zero_shot(arm: str) -> Estimate:
+    """A curriculum model's first composite answer is right.
+    Its accuracy on held-out pairs. The null is a guess, which scores 0.02."""
+    return mean([run["test"]["model"][zero(run)] for run in seeds(arm)], ".3f")
+
+
+@claim("Fig. 3, bottom", "each > 0.95", "few errors", "accuracy")
+def other_a_is_easy(arm: str) -> Estimate:
+    """All models, vanilla too, answer well when a is not 30.
+    The last shot's accuracy on held-out pairs, of which 96% have another a. A guess scores 0.02."""
+    return mean([run["test"]["model"][-1] for run in seeds(arm, *CURRICULA, VANILLA)], ".3f")
+
+
+@claim("Figs. 1b, 3, 9", "mean < 0", "fewer", "error rate less vanilla's")
+def fewer_hard_errors(arm: str) -> Estimate:
+    """Curricula make fewer errors than vanilla when a = 30.
+    The error rate in the last block, less vanilla's at the same shots. Only 7 held-out pairs have
+    a = 30, so the interval covers the choice of pairs as well as of seeds."""
+    return less_vanilla(seeds(arm), seeds(arm, VANILLA), last_block)
+
+
+@claim("Fig. 3", "each > 0", "levels off", "late error rate less half the early one")
+def vanilla_levels_off(arm: str) -> Estimate:
+    """Vanilla's errors on a = 30 level off early in the context.
+    The error rate in shots 20 to 23, less half of that in shots 8 to 11."""
+
+    def rates(run: Result) -> tuple:
+        return hard(run, slice(20, 24)).mean(), hard(run, slice(8, 12)).mean() / 2
+
+    return two(seeds(arm, VANILLA), rates)
+
+
+@claim("Fig. 3", "mean > 0")
+def long_block_errors_rise(arm: str) -> Estimate:
+    """The errors of 4-4-16 on a = 30 rise along its last block.
+    The error rate in the block's last four shots, less that in its first four."""
+    ends = slice(20, 24), slice(8, 12)
+    return two(seeds(arm, "4-4-16"), lambda run: [hard(run, shots).mean() for shots in ends])
+
+
+@claim("Fig. 5", "each < 0.2", "they fail", "accuracy")
+def mismatch_breaks(arm: str) -> Estimate:
+    """Subtasks of another (a, b) break the three curricula with a short last block.
+    The accuracy at the last shot. The null is the same model after matching subtasks."""
+    runs = seeds(arm, *SHORT)
+    after = {split: [run[split]["model"][-1] for run in runs] for split in ("mismatch", "test")}
+    return mean(after["mismatch"]).beside(after["test"])
+
+
+@claim("Fig. 5", "each > 0.1", "it recovers", "accuracy regained after wrong subtasks")
+def long_block_recovers(arm: str) -> Estimate:
+    """4-4-16 recovers from such subtasks.
+    Its accuracy at the last shot, less that of the zero-shot answer, which can only be a guess."""
+    return two(seeds(arm, "4-4-16"), lambda run: np.take(run["mismatch"]["model"], [23, 8]))
+
+
+@claim("Sec. 3.3", "mean > 0")
+def recovery_starts_at_once(arm: str) -> Estimate:
+    """It begins to recover after one example.
+    The same, at the shot after the zero-shot answer."""
+    return two(seeds(arm, "4-4-16"), lambda run: np.take(run["mismatch"]["model"], [9, 8]))
+
+
+@claim("our test", "mean < 0", changed="each group of a slope was given its own variance")
+def long_block_follows_less(arm: str) -> Estimate:
+    """The longer the last block, the less the last answer follows mismatched subtasks.
+    The slope of the share of last answers that compose them, against the last block's length."""
+    return trend(arm, CURRICULA, lambda run: run["mismatch"]["follows"][-1])
+
+
+# Representations ---------------------------------------------------------------------------------
+
+
+@claim(
+    "Figs. 4, 15", "each > 0.6", "high", "probe accuracy", changed="the null of x and a was added"
+)
+def inner_is_readable(arm: str) -> Estimate:
+    """At the zero-shot answer, a probe reads the inner value, and not only its ingredients.
+    The best layer's accuracy on unseen pairs. The null is a probe on one-hot x and a."""
+    runs = seeds(arm)
+    return mean(list(map(decoded, runs))).beside([runs[0]["probes"]["x_and_a"]])
+
+
+def beats_vanilla(arm: str, latent: str, shot: int = 0, among: list = CURRICULA) -> Estimate:
+    def read(run: Result, like: Result) -> float:
+        return decoded(run, latent, shot or zero(like))
+
+    return less_vanilla(seeds(arm, *among), seeds(arm, VANILLA), read)
+
+
+@claim("Figs. 1c, 4, 14", "mean > 0", "higher", "probe accuracy less vanilla's")
+def inner_beats_vanilla(arm: str) -> Estimate:
+    """It reads the inner value better than in vanilla.
+    That accuracy, less vanilla's at the same shot."""
+    return beats_vanilla(arm, "inner")
+
+
+@claim("Figs. 1c, 4, 14", "mean > 0", "higher")
+def b_beats_vanilla(arm: str) -> Estimate:
+    """It reads b better than in vanilla.
+    The same, for b."""
+    return beats_vanilla(arm, "b")
+
+
+@claim("Fig. 4", "each > 0", "layers 5 and 6 of 8")
+def inner_peaks_early(arm: str) -> Estimate:
+    """The inner value is read best before the last layer.
+    At the zero-shot answer, the best earlier layer's accuracy less the last layer's."""
+    scores = np.array([by_layer(run, "inner", zero(run)) for run in seeds(arm)])
+    return paired(scores[:, :-1].max(1), scores[:, -1])
+
+
+REWORDED = "it was narrowed to the stream before the last layer, and later given a choice of layer"
+
+
+@claim(
+    "Sec. 3.2; our test",
+    "each > 0.1",
+    "not measured",
+    "share redirected by a swap",
+    changed=REWORDED,
+)
+def swap_redirects(arm: str) -> Estimate:
+    """Before the last layer, the stream holds an inner value that the zero-shot answer follows.
+    The share of answers that follow a donor's inner value when 32 learned directions are swapped
+    in, less the share for 32 random ones. Training pairs choose the layer, and held-out pairs
+    score it. The three-layer models were measured after layer 1 alone."""
+    return two(seeds(arm), lambda run: (swap(run)["learned"], swap(run)["random"]))
+
+
+@claim("Fig. 16", "mean > 0")
+def heads_fetch_subtasks(arm: str) -> Estimate:
+    """Some heads attend from the last block to each subtask.
+    The largest share that any head gives to a subtask, for the subtask that gets less. The null is
+    the same for vanilla, at the same positions."""
+
+    def top(run: Result, like: Result) -> float:
+        shares = run["attention"][like["settings"]["task"]["curriculum"]]
+        return np.max(shares, (0, 1))[:2].min()
+
+    return less_vanilla(seeds(arm), seeds(arm, VANILLA), top)
+
+
+@claim("Figs. 6, 17", "mean > 0")
+def long_block_fades(arm: str) -> Estimate:
+    """In the two long last blocks, the inner value fades after the zero-shot answer.
+    The best layer's probe accuracy there, less that at the last shot."""
+    return two(seeds(arm, *LONG), lambda run: (decoded(run), decoded(run, shot=23)))
+
+
+@claim("Fig. 6", "mean < 0.1", changed='it said that they "fall" to that level')
+def long_block_like_vanilla(arm: str) -> Estimate:
+    """At their last shot, it reads no better than in vanilla.
+    The best layer's probe accuracy, less vanilla's. This is no sign of a fall if it began low."""
+    return beats_vanilla(arm, "inner", 23, LONG)
+
+
+@claim("Fig. 6", "mean < 0", changed="each group of a slope was given its own variance")
+def short_block_reads_more(arm: str) -> Estimate:
+    """Probes read more of the inner value in a short last block than in a long one.
+    The slope of the best layer's accuracy at the last shot, against the last block's length."""
+    return trend(arm, CURRICULA, lambda run: decoded(run, shot=23))
+
+
+@claim(
+    "Fig. 6",
+    "mean < 0",
+    "a steady change",
+    "slope of the probe",
+    changed="it was split from the claim before",
+)
+def graded_strategy(arm: str) -> Estimate:
+    """The change is gradual: it is there among the three short last blocks too.
+    The same slope among those three. A single jump would give the slope over all five."""
+    return trend(arm, SHORT, lambda run: decoded(run, shot=23))
+
+
+# The order of learning ---------------------------------------------------------------------------
+
+
+@claim("Figs. 7a, 18", "mean > 1x", "later", "its updates over theirs")
+def subtasks_first(arm: str) -> Estimate:
+    """10-10-4 learns its last shot after its subtasks.
+    The updates until that shot is half right, over those until both subtasks' last shots are."""
+    return two(seeds(arm, "10-10-4"), lambda run: (learned(run, 23), learned(run)), ratio)
+
+
+@claim("Fig. 7a", "each < 1.25x")
+def zero_shot_comes_with_it(arm: str) -> Estimate:
+    """10-10-4 learns its zero-shot answer and its last shot together.
+    The later one's updates, over the earlier one's."""
+
+    def both(run: Result) -> list[int]:
+        return sorted([learned(run, 20), learned(run, 23)], reverse=True)
+
+    return two(seeds(arm, "10-10-4"), both, ratio)
+
+
+@claim("Figs. 7a, 18", "mean < 1x", "sooner", "its updates over theirs")
+def long_block_first(arm: str) -> Estimate:
+    """4-4-16 learns its last shot before its subtasks.
+    The last shot's updates, over the subtasks'."""
+    return two(seeds(arm, "4-4-16"), lambda run: (learned(run, 23), learned(run)), ratio)
+
+
+@claim("Fig. 7a", "mean > 1x")
+def zero_shot_last(arm: str) -> Estimate:
+    """4-4-16 learns its zero-shot answer after its subtasks.
+    That answer's updates, over the subtasks'."""
+    return two(seeds(arm, "4-4-16"), lambda run: (learned(run, 8), learned(run)), ratio)
+
+
+@claim("Figs. 7b, 19", "mean > 0")
+def answer_before_subtasks(arm: str) -> Estimate:
+    """Before the subtasks are learned, 4-4-16 holds its last answer better than 10-10-4.
+    The best layer's probe for y in the last snapshot before them, less that of 10-10-4."""
+    long, short = ([early(run)["y"][1] for run in seeds(arm, c)] for c in ("4-4-16", "10-10-4"))
+    return mean(long) - mean(short)
+
+
+@claim("Figs. 7b, 20, 21", "each > 0.1")
+def inner_after_subtasks(arm: str) -> Estimate:
+    """The inner value appears after the subtasks are learned.
+    Its probe at the zero-shot answer in the final model, less that in the same early snapshot."""
+    runs = seeds(arm, "10-10-4", "4-4-16")
+    return two(runs, lambda run: (run["along"][-1]["inner"][0], early(run)["inner"][0]))
+
+
+@claim("Fig. 8", "mean > 1x", changed="it took shot 2, which vanilla never learns and 8-8-8 ties")
+def later_shots_sooner(arm: str) -> Estimate:
+    """Vanilla learns its later shots sooner.
+    The updates for shot 8, over those for shot 23."""
+    return two(seeds(arm, VANILLA), lambda run: (learned(run, 8), learned(run, 23)), ratio)
+
+
+# Other splits and primes, with one seed ----------------------------------------------------------
+
+
+def one_seed(*prefixes: str) -> Estimate:
+    ours, null = (results(f"{prefix}-{c}" for prefix in prefixes) for c in ("10-10-4", VANILLA))
+    rates = [[hard(run, slice(20, None)).mean() for run in runs] for runs in (ours, null)]
+    return paired(*rates, style=".3f")
+
+
+SMALL = "vanilla's budget at these primes was cut from 20,000 updates to 8,000"
+
+
+@claim("Appendix A.2", "mean < 0", arms=QUICK)
+def prime_83(arm: str) -> Estimate:
+    """At P = 83, 10-10-4 makes fewer errors on a = 42.
+    Its error rate in the last block, less vanilla's, with one seed."""
+    return one_seed("p83")
+
+
+@claim("Figs. 11, 12", "mean < 0", changed=SMALL, arms=QUICK)
+def primes_37_and_41(arm: str) -> Estimate:
+    """At P = 37 and 41, it makes fewer at x = 0 and 1.
+    The same, with one seed at each prime."""
+    return one_seed("p37", "p41")
+
+
+@claim("Fig. 10", "mean < 0", arms=QUICK)
+def sixteen_hard_pairs(arm: str) -> Estimate:
+    """With 16 training pairs that have a = 30, it makes fewer on the other 12.
+    The same, with one seed."""
+    return one_seed("pairs16")

@@ -1,0 +1,1 @@
+"""The study of Transfer: its runs, its claims and its figures."""
