@@ -174,8 +174,8 @@ class Markov(Task):
             return model | transfer_paper(1024 if self.n == 2 else 2048)
         recipe = dict(steps=12_000, lr=3e-3, weight_decay=0.02, init_scale=2.0)
         if self.answers == "all":  # 42 answers in a sequence teach far more than one
-            recipe |= dict(steps=1500, lr=6e-3) if self.n == 2 else dict(steps=4000, lr=6e-3)
-            recipe |= dict(eval_size=2000)
+            recipe |= dict(steps=1500, lr=1e-2) if self.n == 2 else dict(steps=3000, lr=6e-3)
+            recipe |= dict(eval_size=1000, eval_every=100)
         return model | recipe
 
     @in_random_order
@@ -342,7 +342,7 @@ class Regression(Task):
         if name == "paper":
             return model | transfer_paper(1024)
         if self.answers == "all":
-            return model | dict(steps=5000, lr=4e-3, clip=1.0, eval_size=2000, eval_every=500)
+            return model | dict(steps=5000, lr=8e-3, clip=1.0, eval_size=2000)
         return model | dict(steps=12_000, lr=2e-3, clip=1.0)
 
     def graph(self) -> Array:

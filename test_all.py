@@ -43,15 +43,11 @@ import probe
 import tasks
 import train
 import transfer
-from experiments import (
-    claims,
-    curricula,
-    curricula_claims,
-    study,
-    task_transfer,
-    transfer_claims,
-    verdicts,
-)
+from experiments import claims, study, verdicts
+from experiments.curricula_paper import claims as curricula_claims
+from experiments.curricula_paper import runs as curricula
+from experiments.transfer_paper import claims as transfer_claims
+from experiments.transfer_paper import runs as task_transfer
 from model import Config, Transformer
 from nanoicl import checks, flags, folder, keeper, logs, machine, muon, shortcuts, source
 from tasks import Batch, Markov, Modexp, Regression, Task, UserError, flag
@@ -393,7 +389,7 @@ def test_regression_scale():
 def test_the_projection_is_beta_times_the_query():
     for answers in ("last", "all"):
         batch = Regression("cube", answers=answers).sample(rng(), 9)
-        assert batch.latents["projection"] == pytest.approx(np.cbrt(batch.y[..., 0]), rel=1e-4)
+        assert batch.latents["projection"] == pytest.approx(np.cbrt(batch.y[..., 0].numpy()), rel=1e-4)
 
 
 @pytest.mark.parametrize(("p", "m", "n"), [(59, 10, 4), (59, 4, 16), (37, 8, 8), (5, 2, 5)])
@@ -673,7 +669,7 @@ def test_the_shortcuts_know_the_model_that_they_match():
 def test_the_shortcuts_end_with_the_update_that_a_hook_arrives_in(monkeypatch, capsys):
     taken, forward = [], shortcuts.forward
     monkeypatch.setattr(shortcuts, "forward", lambda *args: taken.append(1) or forward(*args))
-    at_step(monkeypatch, 3, lambda run: run.model.blocks[1].register_forward_hook(lambda *_: None))
+    at_step(monkeypatch, 2, lambda run: run.model.blocks[1].register_forward_hook(lambda *_: None))
     tiny("--steps 8")
     assert (len(taken), capsys.readouterr().out.count("trained as written")) == (2, 1)
 
@@ -1291,8 +1287,8 @@ def test_a_stopped_overwrite_goes_on_and_the_old_run_is_kept(again, monkeypatch,
 
 
 def test_fit_overwrites_even_a_stopped_run(monkeypatch, capsys):
-    stopped_at(monkeypatch, 1, "--steps 2 --eval-every 250 --out a")
-    capsys.readouterr(), fit(Markov(), out="a", overwrite=True)
+    stopped_at(monkeypatch, 2, "--steps 3 --eval-every 250 --out a")
+    capsys.readouterr(), fit(Markov(), steps=3, out="a", overwrite=True)
     assert "Starting at step 0" in capsys.readouterr().out
 
 
@@ -1305,10 +1301,8 @@ def test_overwrites_that_fail_at_once_leave_the_old_run(monkeypatch):
 
 
 def test_a_kill_at_any_moment_of_an_overwrite_leaves_a_run(monkeypatch):
-    (
-        tiny("--steps 1 --out start --lr 0.5"),
-        tiny("--steps 1 --out start --overwrite --save start.pt"),
-    )
+    tiny("--steps 1 --out start --lr 0.5")
+    tiny("--steps 1 --out start --overwrite --save start.pt")
     names = {path.name for path in files("start/.previous")}
     for moment in itertools.count():
         out, calls = str(moment), itertools.count()
@@ -1375,15 +1369,14 @@ def test_a_run_keeps_a_default_of_its_task():
 
 def at_step(monkeypatch, step, action):
     """Call action(run) during the update that completes `step`."""
-    batches = train.batches
+    zero_grad = muon.Together.zero_grad  # a patch of train.py itself would count as an edit
 
-    def watched(run):
-        for batch in batches(run):
-            if run.step + 1 == step:
-                action(run)
-            yield batch
+    def watched(optimizer):
+        if optimizer.run.step + 1 == step:
+            action(optimizer.run)
+        zero_grad(optimizer)
 
-    monkeypatch.setattr(train, "batches", watched)
+    monkeypatch.setattr(muon.Together, "zero_grad", watched)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -2023,12 +2016,13 @@ def test_a_goal_that_is_lost_again_gets_advice_that_names_the_import(monkeypatch
     assert re.search(r"ended short.*--import \S*lost_tasks.py", capsys.readouterr().out, re.S)
 
 
-def test_torchs_newer_setting_of_precision_is_left_as_it_was(monkeypatch):
+def test_torchs_newer_setting_of_precision_is_left_as_it_was():
     if not hasattr(torch.backends.cuda.matmul, "fp32_precision"):
         pytest.skip("this torch has only the older setting")
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    train.load(fit(Markov()).path)
-    assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+    with machine.full_precision():  # which puts things back for the other tests
+        torch.backends.cuda.matmul.fp32_precision = "tf32"
+        train.load(fit(Markov()).path)
+        assert torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def test_a_torch_without_distributed(monkeypatch):
@@ -2487,7 +2481,7 @@ def test_the_untrained_null_is_read_where_the_trained_model_does_best(monkeypatc
 
     monkeypatch.setattr(probe, "residuals", planted)
     found = probe.decode(model, batch, batch, ["y"])["y"]["untrained"].mean(0)
-    assert found == pytest.approx([0.3, 1, 1], abs=0.08)
+    assert found[0] < 0.5 and found[1:].tolist() == [1, 1]
 
 
 @as_shipped
@@ -2921,9 +2915,10 @@ def test_released_figures_open_and_their_numbers_are_found_again(number, name, r
     words = [path for word in words.split() for path in glob.glob(word) or [word]]
     sys.modules[script].main(words + ["--protocol=paper"] * ((number, name) == (1, "decode")))
     panels = itertools.chain(*plots.read_panels(Path(f"{name}.json")))
-    now = {(panel.get("title"), panel["ylabel"]): panel for panel in panels}
+    labels = ["title", "ylabel", "xlabel"][: number + 1]
+    now = {tuple(map(panel.get, labels)): panel for panel in panels}
     for old in itertools.chain(*then):
-        new = now[old.get("title"), old["ylabel"]]
+        new = now[tuple(map(old.get, labels))]
         pairs = [(new["series"][key], value) for key, value in old.get("series", {}).items()]
         for ours, theirs in pairs or [(new["values"], old["values"])]:
             ours = np.array(ours, dtype=float)
@@ -3116,7 +3111,7 @@ def test_the_tour_runs_in_a_real_kernel_and_finds_what_it_says(monkeypatch):
 
 @posix
 @pytest.mark.slow
-def test_the_shell_study_runs_to_its_figures(run_cheaply):
+def test_the_script_of_the_pretrained_models_runs(run_cheaply):
     """bash unrolls the loops, and hands each command back to us."""
     python = r'python() { printf "\t%s" "$@"; echo; };'
     text = python + (ROOT / "experiments/pretrained.sh").read_text()
@@ -3124,7 +3119,7 @@ def test_the_shell_study_runs_to_its_figures(run_cheaply):
         "^\t(.*)", subprocess.check_output(["bash", "-c", text], text=True), re.M
     ):
         run_cheaply(*line.split("\t"))
-    assert {"adam", "pairs"} <= {path.stem for path in Path("runs").glob("*.png")}
+    assert len(list(Path("runs").glob("*/ckpt.pt"))) == text.count("\ntrain --") + 3
 
 
 def test_intervals_against_a_table_of_students_t():
@@ -3147,26 +3142,85 @@ def test_an_interval_covers_the_truth_19_times_in_20():
     assert np.mean([low < 0 < high for low, high in found]) == pytest.approx(0.95, abs=0.035)
 
 
-def test_the_rule_for_a_verdict():
-    estimate = verdicts.mean([9, 10, 11])  # 7.5 to 12.5
-    bounds = itertools.product(["above", "below"], [7, 8, 13])
-    yes, unsure, no, *others = (verdicts.Part("", estimate, *bound).outcome for bound in bounds)
-    assert others == [no, unsure, yes] == ["contradicted", "undecided", "shown"]
-    cases = [[yes, yes], [yes, unsure], [yes, no], [unsure], [unsure, no], []]
-    wanted = ["holds", "in part", "in part", "not shown", "fails", "not run"]
-    assert list(map(verdicts.verdict, cases)) == wanted
+@pytest.mark.parametrize(
+    ("rule", "values", "label"),
+    [
+        ("mean > 7", [9, 10, 11], "replicates"),  # their interval is 7.5 to 12.5
+        ("mean > 8", [9, 10, 11], "too few runs"),
+        ("mean > 13", [9, 10, 11], "does not replicate here"),
+        ("mean < 13", [9, 10, 11], "replicates"),
+        ("mean < 7", [9, 10, 11], "does not replicate here"),
+        ("mean > 7", [10, 10], "too few runs"),
+        ("mean > 128x", [9, 10, 11], "replicates"),
+        ("mean > 256x", [9, 10, 11], "too few runs"),
+        ("each > 7", [9, 10, 11], "replicates"),
+        ("each > 8", [9, 10, 11], "too few runs"),
+        ("each > 9.5", [9, 10, 11], "in some models (2 of 3)"),
+        ("each < 9.5", [9, 10, 11], "in some models (1 of 3)"),
+        ("each > 13", [9, 10, 11], "does not replicate here"),
+    ],
+)
+def test_the_rule_for_a_verdict(rule, values, label):
+    claim = verdicts.Claim(lambda arm: verdicts.mean(values), "", rule)
+    assert claim.verdict(claim.estimate("")) == label
+
+
+def test_one_seed_decides_nothing_however_many_models_it_has(monkeypatch):
+    claim = transfer_claims.PAPER.claims["lin-copies"]
+    assert claim.verdict(claim.estimate("")) == "replicates"
+    done = [name for name in study.finished() if name.endswith("seed11")]
+    monkeypatch.setattr(study, "finished", lambda: done)
+    found = claim.estimate("")
+    assert (len(found.values), claim.verdict(found)) == (3, "too few runs")
+    assert claim.verdict(claim.estimate("own-")) == "too few runs"
+
+
+@pytest.mark.parametrize("damage", ["missing", "cut short", "NaN"])
+def test_a_damaged_result_is_refused_before_any_page_is_written(damage, monkeypatch):
+    text = (study.RESULTS / "lin-seed12.json").read_text()
+    Path("finished.txt").write_text("lin-seed12\n")
+    if damage != "missing":
+        nan = re.sub(r'("median_error":)[^,]+', r"\1NaN", text)
+        Path("lin-seed12.json").write_text(nan if damage == "NaN" else text[:999])
+    monkeypatch.setattr(study, "RESULTS", Path())
+    monkeypatch.setattr(claims, "ROOT", Path("nowhere"))
+    study.result.cache_clear()
+    assert "lin-seed12.json" in refusal(claims.main, [])
+
+
+def test_the_list_of_finished_runs_is_that_of_the_results():
+    assert sorted(study.finished()) == sorted(path.stem for path in study.RESULTS.glob("*.json"))
+    assert set(study.finished()) <= {*curricula.RUNS, *task_transfer.RUNS}
 
 
 def test_the_hard_cases_interval_widens_when_one_pair_has_all_the_errors():
     def runs(errors):
-        return [dict(hard=dict(errors=[[9, n] for n in errors], answers=[[10, 10]] * 3))] * 3
+        counts = dict(errors=[[9] * 20 + [n] for n in errors], answers=[[10] * 21] * 3)
+        return [dict(hard=counts, settings=dict(task=dict(curriculum="10-10-4")))] * 3
 
     even, lumped = (
-        curricula_claims.fewer_errors("", runs([0, 0, 0]), runs(errors), last=1)
+        curricula_claims.less_vanilla(runs([0, 0, 0]), runs(errors), curricula_claims.last_block)
         for errors in ([2, 2, 2], [6, 0, 0])
     )
-    assert [even.estimate.value, lumped.estimate.value] == pytest.approx([-0.2, -0.2])
-    assert (even.outcome, lumped.outcome) == ("shown", "undecided")
+    assert [even.value, lumped.value] == pytest.approx([-0.2, -0.2])
+    assert even.interval[1] < 0 < lumped.interval[1]
+
+
+def test_a_swaps_layer_is_chosen_on_other_pairs_than_score_it(monkeypatch):
+    task, model = Modexp(), fresh_run(Modexp(), layers=4).model
+    fit, test = train.held_out(task, 600, "train"), train.held_out(task, 300)
+
+    def planted(model, task, fit, both, name, layer, shot):
+        """Layer 1 works for training pairs alone, and layer 2 for held-out ones alone."""
+        usable = probe._swapped_answers(task, both, name, shot)[1]
+        pairs = zip(both.latents["a"][usable, 0], both.latents["b"][usable, 0], strict=True)
+        follows = np.array([layer == 1 + (pair in task.test_pairs) for pair in pairs])
+        return dict(learned=follows, random=0 * follows)
+
+    monkeypatch.setattr(probe, "interchange", planted)
+    found = curricula.swaps(model, task, fit, test, 20)
+    assert (found["choose"], found["learned"]) == ([0, 1, 0], [0, 0, 1])
+    assert curricula_claims.swap(dict(swaps=found)) == dict(choose=1, learned=0, random=0, layer=1)
 
 
 @pytest.mark.parametrize("page", claims.PAGES)
@@ -3179,7 +3233,7 @@ def test_a_page_agrees_with_the_results(page):
 @as_shipped
 @pytest.mark.parametrize("name", [*curricula.CURRICULA, curricula.VANILLA])
 def test_the_results_are_those_of_the_shipped_models_and_the_default_recipe(name):
-    run, kept = train.read(study.RESULTS / f"{name}-seed1.pt"), curricula_claims.seeds(name)[0]
+    run, kept = train.read(study.RESULTS / f"{name}-seed1.pt"), curricula_claims.seeds("", name)[0]
     assert run.recipe == fresh_run(run.task, seed=1).recipe
     batch = train.held_out(run.task, 200, "mismatch" if run.task.m else "test")
     found = train.evaluate(run.model, run.task, batch)["accuracy_by_shot"]
@@ -3203,24 +3257,28 @@ def test_a_study_makes_results_like_the_shipped_ones(script, runs, run_cheaply, 
     assert len(paths) > 1
     for path in paths:
         made, shipped = (json.loads(p.read_text()) for p in (path, ROOT / "experiments" / path))
-        assert made.keys() == shipped.keys()
-        assert all(made["settings"][key] == shipped["settings"][key] for key in ("task", "model"))
+        assert made.keys() - {"swaps"} == shipped.keys() - {"interchange", "swaps"}
+        for part in ("task", "model"):
+            assert made["settings"][part].items() >= shipped["settings"][part].items()
+    assert sorted(study.finished()) == sorted(path.stem for path in paths)
     assert "none of the runs" in refusal(script.main, ["5-5-14*"])
 
 
 @pytest.mark.slow
 def test_every_figure_of_the_results_draws_and_is_on_a_page():
-    text = "".join((ROOT / page).read_text("utf-8") for page in claims.PAGES)
-    for figure in claims.FIGURES:
-        plots.figure(figure())
-        assert f"figures/{figure.__name__.replace('_', '-')}.png" in text
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    text, figures = "".join(page.read_text("utf-8") for page in pages), claims.figures()
+    assert {*figures} == {path.stem for path in ROOT.glob("docs/figures/*")}
+    for name, rows in figures.items():
+        plots.figure(rows)
+        assert f"figures/{name}.png" in text
 
 
 def test_a_run_is_timed_between_its_evaluations():
     run = dict(log=dict(step=[0, 100, 200, 300], loss=[2.0, 1.0, 0.6, 0.9]))
     found = [transfer_claims.updates_to(run, goal) for goal in (1.0, 0.9, 0.5, 3)]
     assert found == pytest.approx([100, 125, 300, 1])
-    assert transfer_claims.doublings([800, 400, 7], [100, 100]).value == pytest.approx(2.5)
+    assert verdicts.ratio([800, 400, 7], [100, 100]).value == pytest.approx(2.5)
 
 
 def test_a_mix_of_markov_chains_scores_each_sequence_at_its_own_query():

@@ -318,11 +318,10 @@ def check_save(run: Run, path: Path, replacing: Path | None = None) -> None:
         if "resume" in data:
             raise UserError(f"--save {path} is a run's own checkpoint: name a new file")
         if replacing:
-            for older in filter(holds_a_run, [replacing, replacing / PREVIOUS]):
-                with reading(older) as other:
-                    change = (
-                        difference(*(stored_settings(d, run) for d in (data, other))) and change
-                    )
+            for older in [replacing, replacing / PREVIOUS]:
+                with contextlib.suppress(UserError), reading(older) as other:
+                    if not difference(stored_settings(data, run), stored_settings(other, run)):
+                        change = ""
         elif not change:
             restore(old := replace(run, model=copy_of(run.model)), data)
             codes = [behaviour.what_changed(old, data), *behaviour.edited(run, data)]

@@ -49,7 +49,7 @@ def as_begun(run: Run, start: Callable, out: Path, save: Path | None) -> Run:
             if "preset" not in kept and not checks.difference(stored, old.settings()):
                 words = ", ".join(f"{key}={value}" for key, value in kept.items())
                 say(f"{path} keeps the defaults that it was begun under: {words}.")
-                return replace(old, code=run.code, defaults=run.defaults | kept)
+                return replace(old, code=run.code, defaults=run.defaults | then)
     return run
 
 
