@@ -40,7 +40,6 @@ COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 MODEL_COLOURS = [*COLOURS, "#882255", "#999933", "#332288", "#8C510A"]
 NULLS = dict(ideal="--", chance=":", majority=":", shuffled="-.", untrained="--", random=":")
 DPI = 160
-IN_CONTEXT = dict(xlabel="examples in the context", says="Does the loss fall as the context grows?")
 
 
 # The kinds of panel ------------------------------------------------------------------------------
@@ -83,16 +82,17 @@ def lines(ax: Axes, panel: Panel, styles: Styles) -> None:
 def dots(ax: Axes, panel: Panel, styles: Styles) -> None:
     """Each of the "series" has a list of values, one for a seed, at each of the "xticks"."""
     ticks = panel["xticks"]
-    joined = [
-        i for i, tick in enumerate(ticks) if type(tick) in (int, float) and tick
-    ]  # 0 is "off"
+    # A line joins the numbers, but not 0, which often means "off".
+    joined = [i for i, tick in enumerate(ticks) if type(tick) in (int, float) and tick]
     for shift, (name, groups) in enumerate(panel["series"].items()):
         x = np.arange(len(ticks)) + 0.06 * (shift - (len(panel["series"]) - 1) / 2)
         medians = np.array([np.median(values) if len(values) else np.nan for values in groups])
-        ax.plot(x[joined], medians[joined], lw=1, **styles[name])
         each = np.repeat(x, list(map(len, groups))), np.concatenate(groups)
-        marker = "_" if name in panel.get("references", []) else "o"
-        ax.plot(*each, marker, color=styles[name]["color"], alpha=0.7, label=name)
+        if name in panel.get("references", []):
+            ax.plot(x, medians, marker="_", lw=1, label=name, **styles[name])
+        else:
+            ax.plot(x[joined], medians[joined], lw=1, **styles[name])
+            ax.plot(*each, "o", color=styles[name]["color"], alpha=0.7, label=name)
     lines(ax, panel | {"series": {}}, styles)  # the levels and the limits
     ax.set_xticks(range(len(ticks)), map(_literal, ticks))
     ax.set_xlim(-0.5, len(ticks) - 0.5)
@@ -168,7 +168,7 @@ def _styles(panels: list[Panel]) -> Styles:
         if name in models:
             colour = MODEL_COLOURS[zlib.crc32(models[name].encode()) % len(MODEL_COLOURS)]
         elif dash := NULLS.get(name.partition(" ")[0], "-." * (name in references)):
-            styles[name] = dict(color="0.45", ls=dash)
+            styles[name] = dict(color="0.45", ls=dash, zorder=3)
             continue
         else:
             colour = min(COLOURS, key=taken.count)
@@ -213,7 +213,7 @@ def _label(ax: Axes, panel: Panel) -> None:
     names = panel.get("series", [])
     labelled = [d for d in drawn if re.sub(r" \(\d+ seeds\)$", "", str(d.get_label())) in names]
     if labels := [textwrap.fill(_literal(d.get_label()), 48) for d in labelled]:
-        columns = max(1, 48 // (7 + max(map(len, labels))))
+        columns = max(1, 48 * panel.get("span", 1) // (7 + max(map(len, labels))))
         place: Any = dict(loc="upper center", bbox_to_anchor=(0.5, 0), borderaxespad=3.6)
         place |= dict(ncols=columns, frameon=False, fontsize=9, columnspacing=1, handlelength=3)
         key = ax.legend(labelled, ["-"] * len(labels), **place)
@@ -339,16 +339,24 @@ def _references(log: Log) -> dict[str, list]:
     return {name: [_by_shot(values)] for name, values in named.items() if name}
 
 
+def by_examples(panel: Panel) -> Panel:
+    """A panel of losses by shot, on a scale that an untrained model does not set."""
+    trained = [seeds for name, seeds in panel["series"].items() if name != "0 updates"]
+    top = 1.25 * max(np.nanmax(y) for seeds in trained for _, y in seeds)
+    labels = dict(xlabel="examples in the context", says="Does the loss fall as the context grows?")
+    return panel | dict(kind="lines", ylabel="loss", limits=(-0.03 * top, top), **labels)
+
+
 def in_context(runs: dict[str, list[Log]], colours: dict[str, str]) -> list[Panel]:
     """In-context learning itself: the loss after each number of examples. One panel for a task."""
     panels: dict[str, Panel] = {}
     for name, seeds in runs.items():
         if references := _references(seeds[0]):
-            new = dict(kind="lines", title="in context", ylabel="loss", series=dict(references))
-            new |= dict(references=list(references), colours=colours, **IN_CONTEXT)
+            new = dict(title="in context", series=dict(references), colours=colours)
+            new |= dict(references=list(references))
             panel = panels.setdefault(str(references), new)
             panel["series"][name] = [_by_shot(log[-1]["loss_by_shot"]) for log in seeds]
-    return list(panels.values())
+    return list(map(by_examples, panels.values()))
 
 
 def while_training(log: Log) -> list[Panel]:
@@ -359,9 +367,8 @@ def while_training(log: Log) -> list[Panel]:
     series = {f"{row['step']:,} updates": [_by_shot(row["loss_by_shot"])] for row in rows}
     shades = colormaps["YlGnBu"](np.linspace(1, 0.3, len(series))[::-1])
     styles = {name: {"color": to_hex(shade)} for name, shade in zip(series, shades, strict=True)}
-    panel = dict(kind="lines", title="in training", ylabel="loss", series=series | references)
-    panel |= dict(references=list(references), styles=styles, **IN_CONTEXT)
-    return [panel | {"says": "How that curve changes in training"}]
+    panel = dict(title="in training", series=series | references, references=list(references))
+    return [by_examples(panel) | {"styles": styles, "says": "How that curve changes in training"}]
 
 
 def sweep(setting: str, runs: dict[Any, list[Log]]) -> list[Panel]:

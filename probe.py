@@ -226,23 +226,27 @@ def decode(model: Transformer, fit: Batch, test: Batch, names: list[str]) -> dic
         """(layers, B, A, D): the rows that fit a probe, and from `cut` on those that score it."""
         return np.concatenate([residuals(model, fit), residuals(model, test)], axis=1)
 
-    def probes(features: Array, labels: Array, guess: bool = False) -> Array:
-        """A probe of its own for each shot, from features (B, A, D) to labels (B, A)."""
-        jobs = ((features[:, shot], labels[:, shot], cut, guess) for shot in shots)
-        return np.stack(machine.on_all_cores(linear_probe, jobs), axis=1)
+    def probes(layers: Array, labels: Array, guess: bool = False) -> Array:
+        """(layers, B, A): the scores of a probe of its own, for each layer and shot."""
+        jobs = [(h[:, shot], labels[:, shot], cut, guess) for h in layers for shot in shots]
+        scores = machine.on_all_cores(linear_probe, jobs)
+        return np.reshape(scores, (len(layers), len(shots), -1)).transpose(0, 2, 1)
 
     trained = streams(model)
-    untrained = streams(train.untrained(model.config).to(machine.device_of(model)))
+    by_layer = {name: probes(trained, labels) for name, labels in wanted.items()}
+    best_layers = {name: scores.mean(1).argmax(0) for name, scores in by_layer.items()}  # (A,) each
+    depth = 1 + max(int(best.max()) for best in best_layers.values())  # no later layer is read
+    null_model = train.untrained(replace(model.config, layers=depth))
+    untrained = streams(null_model.to(machine.device_of(model)))
     results = {}
     for name, labels in wanted.items():
-        scores = {f"layer {i}": probes(stream, labels) for i, stream in enumerate(trained)}
-        best_layer = np.array([each.mean(0) for each in scores.values()]).argmax(0)  # (A,)
+        scores = {f"layer {i}": each for i, each in enumerate(by_layer[name])}
         # The nulls: what a probe scores on labels that mean nothing, with no features at all, and
         # on a model that has learned nothing, at the layer where the trained one does best.
-        scores["shuffled"] = probes(trained[-1], np.random.default_rng(0).permutation(labels))
-        scores["majority"] = probes(trained[-1], labels, guess=True)
-        same_layer = np.stack([untrained[best_layer[shot], :, shot] for shot in shots], axis=1)
-        scores["untrained"] = probes(same_layer, labels)
+        [scores["shuffled"]] = probes(trained[-1:], np.random.default_rng(0).permutation(labels))
+        [scores["majority"]] = probes(trained[-1:], labels, guess=True)
+        same_layer = [untrained[best_layers[name][shot], :, shot] for shot in shots]
+        [scores["untrained"]] = probes(np.stack(same_layer, axis=1)[None], labels)
         results[name] = scores
     return results
 
@@ -461,7 +465,7 @@ class Shots(Analysis):
         curve = by_shot(self.split, measure, batch, scores, says="How good each answer is")
         curve |= dict(blocks=task.block_names, references=list(references))
         if by_loss and len(batch.at) > 1 and not self.last:
-            return [[curve | plots.IN_CONTEXT]]
+            return [[plots.by_examples(curve)]]
         return [[curve, *self._errors(batch, ~hits(output, wanted), groups, _rule(wanted))]]
 
     def _errors(self, batch: Batch, wrong: Array, groups: dict, rule: str) -> list[Panel]:
@@ -496,9 +500,8 @@ class Decode(Analysis):
     shot: int | None = flag(None, "probe only this answer; -1 is the last", -1e9)
 
     def __call__(self, model: Transformer, task: Task, batch: Batch) -> list[list[Panel]]:
-        shot = checks.index(
-            "shot", key_shot(batch) if self.shot is None else self.shot, len(batch.at)
-        )
+        shot = key_shot(batch) if self.shot is None else self.shot
+        shot = checks.index("shot", shot, len(batch.at))
         if self.protocol == "paper":  # nearly every scored (a, b) is then among the fitted ones
             cut = len(batch.x) * 4 // 5
             fit, batch = batch.take(slice(cut)), batch.take(slice(cut, None))
@@ -506,10 +509,8 @@ class Decode(Analysis):
             fit = fitting_set(task, self.fit, batch)
         if one := self.shot is not None and len(fit.at) == len(batch.at):
             fit, batch = _at_shots(fit, [shot]), _at_shots(batch, [shot])
-        row = []
-        for name, scores in decode(
-            model, fit, batch, self.latents.replace(",", " ").split()
-        ).items():
+        row, names = [], self.latents.replace(",", " ").split()
+        for name, scores in decode(model, fit, batch, names).items():
             unit = "probe R^2" if latent(batch, name).dtype.kind == "f" else "probe accuracy"
             says = f"Reading {name} from the stream"
             means, margins = _summarise(scores, f"{name} at shot {shot}", 0 if one else shot)

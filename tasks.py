@@ -174,8 +174,8 @@ class Markov(Task):
             return model | transfer_paper(1024 if self.n == 2 else 2048)
         recipe = dict(steps=12_000, lr=3e-3, weight_decay=0.02, init_scale=2.0)
         if self.answers == "all":  # 42 answers in a sequence teach far more than one
-            recipe |= dict(steps=1500, lr=1e-2) if self.n == 2 else dict(steps=3000, lr=6e-3)
-            recipe |= dict(eval_size=1000, eval_every=100)
+            recipe |= dict(steps=1200, lr=1e-2) if self.n == 2 else dict(steps=3000, lr=6e-3)
+            recipe |= dict(eval_size=500, eval_every=30 if self.n == 2 else 100)
         return model | recipe
 
     @in_random_order

@@ -1,6 +1,6 @@
 """Every test, in sections that follow the files.
 
-pytest test_all.py                            # about two minutes
+pytest test_all.py                            # about five minutes
 pytest test_all.py -m "slow or not slow"      # and the slow ones
 pytest test_all.py -m "not slow and not as_shipped"     # after you have changed the model
 """
@@ -19,11 +19,13 @@ import math
 import os
 import random
 import re
+import runpy
 import shlex
 import shutil
 import signal
 import socket
 import subprocess
+import symtable
 import sys
 import tempfile
 import time
@@ -356,6 +358,11 @@ def test_init_from_one_form_to_the_other_and_the_curve_by_examples(task, drawn):
     assert plots.figure(drawn[0]).axes
 
 
+def test_a_small_pool_of_sticky_chains_is_no_slip(capsys):
+    train.start(Markov(answers="all", pool=4))
+    assert not capsys.readouterr().err
+
+
 def test_a_subclass_keeps_the_places_of_its_own_fields():
     @dataclass
     class Noisy(Regression):
@@ -389,7 +396,9 @@ def test_regression_scale():
 def test_the_projection_is_beta_times_the_query():
     for answers in ("last", "all"):
         batch = Regression("cube", answers=answers).sample(rng(), 9)
-        assert batch.latents["projection"] == pytest.approx(np.cbrt(batch.y[..., 0].numpy()), rel=1e-4)
+        assert batch.latents["projection"] == pytest.approx(
+            np.cbrt(batch.y[..., 0].numpy()), rel=1e-4
+        )
 
 
 @pytest.mark.parametrize(("p", "m", "n"), [(59, 10, 4), (59, 4, 16), (37, 8, 8), (5, 2, 5)])
@@ -3045,7 +3054,9 @@ def caesar():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["README.md", "docs/forking.md", "docs/exercises/README.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/analyses.md", "docs/forking.md", "docs/exercises/README.md"]
+)
 def test_a_pages_commands(page, caesar, run_cheaply):
     alive = dict(vars(probe))  # a class that nothing refers to stops being a command
     exec(python_blocks("docs/forking.md")[2], alive)
@@ -3083,11 +3094,98 @@ def test_the_python_of_the_guide_to_forking(run_cheaply, capsys):
 
 @as_shipped
 @pytest.mark.slow
-@pytest.mark.parametrize(("answers", "outcome"), [("work", "failed"), ("solutions", "passed")])
+def test_the_readmes_loop_learns_in_context(capsys):
+    [loop] = python_blocks("README.md")
+    assert len([line for line in loop.splitlines() if line and "import" not in line]) <= 12
+    torch.manual_seed(0)
+    exec(loop, {})
+    guess, *later = map(float, re.findall(r"\d\.\d+", capsys.readouterr().out))
+    assert guess > 1.05 and max(later) < 0.42  # counting symbols scores 0.55 at best
+
+
+@as_shipped
+@pytest.mark.slow
+@pytest.mark.parametrize(("answers", "outcome"), [("work", "failed"), ("mine.py", "passed")])
 def test_each_exercise_fails_on_its_stub_and_passes_on_its_solution(answers, outcome):
+    shutil.copy(ROOT / "docs/exercises/solutions.py", "mine.py")
     words = [sys.executable, "-m", "pytest", "-q", ROOT / "docs/exercises/check.py"]
     printed = subprocess.run(words, env=os.environ | {"ANSWERS": answers}, capture_output=True)
-    assert re.search(rf"^14 {outcome} in", printed.stdout.decode(), re.M), printed.stdout.decode()
+    summary = rf"^(14 {outcome}, 1 skipped|15 {outcome}) in"  # the last one needs transformers
+    assert re.search(summary, printed.stdout.decode(), re.M), printed.stdout.decode()
+
+
+# An exercise, a piece of its solution, another right form of it, and a plausible wrong one.
+VARIANTS = [
+    (1, "len(followers) + 0.3", "np.float64(len(followers)) + 0.3", "len(context) + 0.3"),
+    (2, "(len(context) + 3)", "np.float32(len(context) + 3)", "10"),
+    (
+        3,
+        "math.exp(score) + position)",
+        "math.exp(score) + torch.tensor(position))",
+        "math.exp(score) + 40)",
+    ),
+    (
+        4,
+        "visible / visible.sum(1, keepdim=True)",
+        "visible.double().log().softmax(1)",
+        "visible / len(visible)",
+    ),
+    (
+        5,
+        "model.norm(streams) @ model.unembed",
+        "(model.norm(streams) @ model.unembed).double()",
+        "streams @ model.unembed",
+    ),
+    (6, '"blocks.0.attn.*"', '"blocks.0.attn.[QKVO]"', '"blocks.0.*"'),
+    (
+        7,
+        "torch.eye(letters)[(x[:, 0::2] + shift) % letters]",
+        "np.eye(letters)[(x[:, 0::2] + shift) % letters]",
+        "torch.eye(letters)[(x[:, 0::2] + shift) % 5]",
+    ),
+    (
+        8,
+        "100 ** -(torch.arange(half) / half)",
+        "1e4 ** -(torch.arange(half).double() / half)",
+        "torch.ones(half)",
+    ),
+    (9, ".tril() / x.shape[1]", ".div(x.shape[1]).tril()", ".tril() / 5"),
+    (
+        10,
+        'rate * einsum("bnd,bn->bd", x, y) / x.shape[1]',
+        "rate * (x * y[..., None]).double().mean(1)",
+        '0.5 * einsum("bnd,bn->bd", x, y) / x.shape[1]',
+    ),
+    (11, "20 * torch.ones(43).diag(-1)", "30 * torch.ones(43).diag(-1)", "20 * torch.eye(44)"),
+    (12, "y=batch.y**power", "y=batch.y.double() ** power", "y=batch.y"),
+    (
+        13,
+        "so_far.softmax(0), tables[:, x]",
+        "so_far.double().softmax(0), tables[:, x].double()",
+        "so_far.softmax(0), tables.mT[:, x]",
+    ),
+    (14, "value[:, head, position] = 0", "value[:, head, position] *= 0", "value[:, head] = 0"),
+    (15, "later - half + 1]", "torch.arange(1, half + 1)]", "later - half]"),
+]
+
+
+@as_shipped
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: f"ex{variant[0]:02}")
+def test_a_check_passes_another_right_answer_and_fails_a_wrong_one(variant, monkeypatch):
+    number, ours, right, wrong = variant
+    text = (ROOT / "docs/exercises/solutions.py").read_text()
+    assert text.count(ours) == 1
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    check = runpy.run_path(ROOT / "docs/exercises/check.py")
+    [test] = [value for name, value in check.items() if name.startswith(f"test_ex{number:02}")]
+    for i, form in enumerate([right, wrong]):
+        Path(f"answer{i}.py").write_text(text.replace(ours, form))
+        test.__globals__.update(
+            check, yours=types.SimpleNamespace(**runpy.run_path(f"answer{i}.py"))
+        )
+        with pytest.raises(AssertionError) if i else contextlib.nullcontext():
+            test(*[Path(tempfile.mkdtemp(dir=".")).resolve(), monkeypatch] * (number == 6))
 
 
 @as_shipped
@@ -3099,14 +3197,26 @@ def test_the_tour_runs_in_a_real_kernel_and_finds_what_it_says(monkeypatch):
     shutil.copytree(ROOT / "pretrained", "pretrained")
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     stored, tour = (nbformat.read(ROOT / "docs/tour.ipynb", 4) for _ in range(2))
-    nbclient.NotebookClient(tour, timeout=600, kernel_name="python3").execute()
+    nbclient.NotebookClient(tour, timeout=900, kernel_name="python3").execute()
     for notebook in (stored, tour):
         outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
         text = "".join(output.get("text", "") for output in outputs)
-        assert sum("image/png" in output.get("data", {}) for output in outputs) == 5
-        intact, broken = map(float, re.findall(r"(?<=intact: loss )\S+|\S+(?= \(the copy)", text))
-        learned, random = map(float, re.findall(r"directions: (\S+)", text))
-        assert (intact < 0.7 < 0.8 < broken) and (random < 0.05 < 0.2 < learned < 0.7)
+        assert sum("image/png" in output.get("data", {}) for output in outputs) == 10
+        found = {name: float(n) for name, n in re.findall(r"^(\w[^:\n]+): (\d\.\d+)$", text, re.M)}
+        assert found["loss, intact"] < 0.42 < 0.5 < found["loss without the copying head"]
+        assert found["pool of 4, new tables"] > 0.8 > 0.45 > found["pool of 256, new tables"]
+        assert found["best probe, curriculum"] > 0.6 > found["best probe, vanilla"]
+        assert found["learned directions"] > found["random directions"] + 0.1
+
+
+def test_each_cell_of_the_tour_can_run_twice():
+    """No cell changes a name that an earlier one has set."""
+    cells, taken = json.loads((ROOT / "docs/tour.ipynb").read_text("utf-8"))["cells"], set()
+    for cell in [cell for cell in cells if cell["cell_type"] == "code"]:
+        table = symtable.symtable("".join(cell["source"]), "cell", "exec")
+        assigned = {name.get_name() for name in table.get_symbols() if name.is_assigned()}
+        assert assigned & taken <= {"name", "panel", "run"}  # of loops, and used by no other cell
+        taken |= assigned
 
 
 @posix

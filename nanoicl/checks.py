@@ -162,7 +162,7 @@ def check_task(task: Task, *others: type) -> None:
 
     read = batch.x[:, batch.at].reshape(B, A, -1)[..., 0]
     copied = (read == batch.y.reshape(B, A, -1)[..., 0]).all(0)
-    if copied.any():
+    if copied.any() and batch.soft_y is None:  # a sticky chain may well repeat its token
         where = batch.at[copied].tolist()
         warn(f"{name}: the answer at {where} is the input there. Is `at` one position too far?")
     if not repeatable(task):

@@ -10,6 +10,7 @@ import math
 import os
 import signal
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -253,9 +254,11 @@ def on_all_cores(fit: Callable, jobs: Iterable[tuple]) -> list:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from sklearn.utils.parallel import Parallel, delayed
 
-    return Parallel(min(torch.get_num_threads(), 4), max_nbytes=None)(
-        delayed(fit)(*job) for job in jobs
-    )
+    calls = [delayed(fit)(*job) for job in jobs]
+    how = "threads" if len(calls) <= 8 else "processes"  # which are faster, once they have started
+    with warnings.catch_warnings():  # threads share their filters, so set the fits' own for all
+        warnings.simplefilter("ignore")
+        return Parallel(min(torch.get_num_threads(), 4), prefer=how, max_nbytes=None)(calls)
 
 
 def in_group() -> bool:

@@ -2,7 +2,9 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
+import numpy as np
 import torch
 from numpy.random import Generator
 from torch import Tensor, einsum
@@ -56,9 +58,9 @@ def caesar_ideal(x: Tensor, letters: int) -> Tensor:
 
 def rotate(vectors: Tensor) -> Tensor:
     T, half = vectors.shape[-2], vectors.shape[-1] // 2
-    angle = (torch.arange(T)[:, None] * 100 ** -(torch.arange(half) / half)).to(vectors)
+    angle = torch.arange(T)[:, None] * 100 ** -(torch.arange(half) / half)  # in float32
     a, b, odd_one = vectors[..., :half], vectors[..., half : 2 * half], vectors[..., 2 * half :]
-    cos, sin = angle.cos(), angle.sin()
+    cos, sin = angle.cos().to(vectors), angle.sin().to(vectors)
     return torch.cat([a * cos - b * sin, a * sin + b * cos, odd_one], -1)
 
 
@@ -107,3 +109,52 @@ class Together(Regression):
         power = torch.tensor(rng.integers(1 if split == "train" else 2, 3, (batch_size, 1, 1)))
         batch.x[:, 1::2] **= power
         return replace(batch, y=batch.y**power)
+
+
+def pool_ideal(x: Tensor, tables: Tensor) -> Tensor:
+    steps = tables.clamp(min=1e-30).log()[:, x[:, :-1], x[:, 1:]]  # (N, B, T - 1)
+    so_far = torch.nn.functional.pad(steps.cumsum(-1), (1, 0))  # each table's log-likelihood
+    return einsum("nbt,nbtv->btv", so_far.softmax(0), tables[:, x])
+
+
+def silence_at(layer: int, head: int, position: int) -> Hook:
+    def hook(here: int, site: str, value: Tensor) -> Tensor:
+        if (here, site) == (layer, "z"):
+            value = value.clone()
+            value[:, head, position] = 0
+        return value
+
+    return hook
+
+
+def inner_without(model: Transformer, fit: Batch, test: Batch, layer: int, head: int) -> float:
+    silence, streams = silence_at(layer, head, 44), []
+
+    def hook(here: int, site: str, value: Tensor) -> Tensor:
+        if (here, site) == (2, "resid"):
+            streams.append(value[:, 44].clone())
+        return silence(here, site, value)
+
+    train.predict(model, torch.cat([fit.x, test.x])[:, :45], slice(None), hook)
+    labels = np.concatenate([fit.latents["inner"], test.latents["inner"]])[:, 22]
+    return probe.linear_probe(torch.cat(streams).numpy(), labels, len(fit.x)).mean()
+
+
+@torch.no_grad()
+def ask(lm: Any, tokenizer: Any, x: Tensor) -> Tensor:
+    letters = torch.tensor(tokenizer.encode(" A B C"))
+    start = torch.full((len(x), 1), tokenizer.bos_token_id)
+    stream = lm.transformer(torch.cat([start, letters[x]], 1)).last_hidden_state
+    return (stream[:, 1:] @ lm.lm_head.weight[letters].T).log_softmax(-1)
+
+
+@torch.no_grad()
+def induction_scores(lm: Any, twice: Tensor) -> Tensor:
+    patterns = torch.stack(lm.transformer(twice, output_attentions=True).attentions)
+    half = twice.shape[1] // 2
+    later = torch.arange(half, 2 * half)
+    return patterns[..., later, later - half + 1].mean((1, 3))
+
+
+def silence(lm: Any, layer: int, head: int) -> None:
+    lm.transformer.h[layer].attn.c_proj.weight.data[64 * head : 64 * (head + 1)] = 0

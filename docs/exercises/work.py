@@ -1,6 +1,7 @@
 """Your answers to the exercises of README.md. Replace each `raise` with your own code."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from numpy.random import Generator
@@ -17,7 +18,7 @@ def count_followers(context: list[int], query: int) -> list[float]:
 
 
 def count_symbols(context: list[int], query: int) -> list[float]:
-    """2. Each symbol's share of the context (add 1 to each count), or 1/3 for an unseen query."""
+    """2. Each symbol's share of the context, adding 1 to each count. An unseen query: 1/3 each."""
     raise NotImplementedError
 
 
@@ -91,3 +92,45 @@ class Together(Regression):
 
     def sample(self, rng: Generator, batch_size: int, split: str = "train") -> Batch:
         raise NotImplementedError
+
+
+def pool_ideal(x: Tensor, tables: Tensor) -> Tensor:
+    """13. (B, T, 3): the chance of each next symbol, if x (B, T) comes from one of the tables.
+
+    tables[n, i, j] is the chance that j follows i in table n. The first token is uniform.
+    """
+    raise NotImplementedError
+
+
+def silence_at(layer: int, head: int, position: int) -> Hook:
+    """14. A hook under which one head adds nothing at one position."""
+    raise NotImplementedError
+
+
+def inner_without(model: Transformer, fit: Batch, test: Batch, layer: int, head: int) -> float:
+    """14. How well is "inner" read at shot 22 after layer 2, with this head silenced there?
+
+    Shot 22 stands at position 44. Fit a probe on `fit`, and return its accuracy on `test`.
+    """
+    raise NotImplementedError
+
+
+def ask(lm: Any, tokenizer: Any, x: Tensor) -> Tensor:
+    """15. (B, T, 3): the log-probabilities of " A", " B" and " C" alone, after each token of x.
+
+    Write the symbols 0, 1 and 2 as those three tokens, after tokenizer.bos_token_id.
+    """
+    raise NotImplementedError
+
+
+def induction_scores(lm: Any, twice: Tensor) -> Tensor:
+    """15. (layers, heads): the mean attention to the token that followed the earlier occurrence.
+
+    Each row of `twice` (B, T) is random tokens, and then the same again. Score the second half.
+    """
+    raise NotImplementedError
+
+
+def silence(lm: Any, layer: int, head: int) -> None:
+    """15. Change lm so that this head adds nothing. See lm.transformer.h[layer].attn.c_proj."""
+    raise NotImplementedError

@@ -236,7 +236,7 @@ def patch(arm: str) -> list[Panel]:
         drawn = plots.matrix(value, run["patch"][value], says, "patched block", "after layer")
         return drawn | dict(limits=(0, 1), xticks=BLOCKS, unit="share")
 
-    return [panel(run, value) for run in seeds(arm, "10-10-4")[:2] for value in "ab"]
+    return [panel(run, value) for value in "ab" for run in seeds(arm, "10-10-4")[:3]]
 
 
 def primes(arm: str) -> list[Panel]:
