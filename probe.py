@@ -226,7 +226,7 @@ def decode(model: Transformer, fit: Batch, test: Batch, names: list[str]) -> dic
         """(layers, B, A, D): the rows that fit a probe, and from `cut` on those that score it."""
         return np.concatenate([residuals(model, fit), residuals(model, test)], axis=1)
 
-    def probes(layers: Array, labels: Array, guess: bool = False) -> Array:
+    def probes(layers: Collection[Array], labels: Array, guess: bool = False) -> Array:
         """(layers, B, A): the scores of a probe of its own, for each layer and shot."""
         jobs = [(h[:, shot], labels[:, shot], cut, guess) for h in layers for shot in shots]
         scores = machine.on_all_cores(linear_probe, jobs)
@@ -236,17 +236,18 @@ def decode(model: Transformer, fit: Batch, test: Batch, names: list[str]) -> dic
     by_layer = {name: probes(trained, labels) for name, labels in wanted.items()}
     best_layers = {name: scores.mean(1).argmax(0) for name, scores in by_layer.items()}  # (A,) each
     depth = 1 + max(int(best.max()) for best in best_layers.values())  # no later layer is read
-    null_model = train.untrained(replace(model.config, layers=depth))
+    null_model = train.untrained(replace(model.config, layers=depth))  # every weight is random
     untrained = streams(null_model.to(machine.device_of(model)))
     results = {}
     for name, labels in wanted.items():
         scores = {f"layer {i}": each for i, each in enumerate(by_layer[name])}
         # The nulls: what a probe scores on labels that mean nothing, with no features at all, and
         # on a model that has learned nothing, at the layer where the trained one does best.
-        [scores["shuffled"]] = probes(trained[-1:], np.random.default_rng(0).permutation(labels))
-        [scores["majority"]] = probes(trained[-1:], labels, guess=True)
-        same_layer = [untrained[best_layers[name][shot], :, shot] for shot in shots]
-        [scores["untrained"]] = probes(np.stack(same_layer, axis=1)[None], labels)
+        shuffled = np.random.default_rng(0).permutation(labels)
+        scores["shuffled"] = probes([trained[-1]], shuffled)[0]
+        scores["majority"] = probes([trained[-1]], labels, guess=True)[0]
+        same_layer = np.stack([untrained[best_layers[name][shot], :, shot] for shot in shots], 1)
+        scores["untrained"] = probes([same_layer], labels)[0]
         results[name] = scores
     return results
 
@@ -378,7 +379,8 @@ def _swapped_answers(task: Task, batch: Batch, name: str, shot: int) -> tuple[Te
     if np.array_equal(wanted[:, shot], batch.y[:, shot]):
         raise UserError(f"counterfactual() does not use {name} at shot {shot}: choose another")
     latents = [v[:, shot] for v in batch.latents.values() if np.shape(v) == batch.y.shape[:2]]
-    differs = [values != np.roll(values, 1) for values in latents if len(set(values)) > 1]
+    varying = [values for values in latents if len(set(values)) > 1]  # in modexp, y is among them
+    differs = [values != np.roll(values, 1) for values in varying]
     if not (usable := np.all(differs, axis=0)).any():
         raise UserError("no two sequences differ in all their latents: raise --size")
     return checks.as_tensor(wanted[:, [shot]]), usable
@@ -507,7 +509,8 @@ class Decode(Analysis):
             fit, batch = batch.take(slice(cut)), batch.take(slice(cut, None))
         else:
             fit = fitting_set(task, self.fit, batch)
-        if one := self.shot is not None and len(fit.at) == len(batch.at):
+        one = self.shot is not None and len(fit.at) == len(batch.at)
+        if one:  # then that answer is the only one left, at index 0
             fit, batch = _at_shots(fit, [shot]), _at_shots(batch, [shot])
         row, names = [], self.latents.replace(",", " ").split()
         for name, scores in decode(model, fit, batch, names).items():

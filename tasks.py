@@ -515,7 +515,8 @@ class Modexp(Task):
             block = rng.integers(3, size=(batch_size, 1))
         shown_a = self.other_root(rng, a) if split in ("mismatch", "mismatch-a") else a
         shown_b = self.other_root(rng, b) if split in ("mismatch", "mismatch-b") else b
-        a, b = np.where(block == 2, a, shown_a), np.where(block == 2, b, shown_b)  # (B, A) each
+        # From here on, a and b are (B, A): the pair behind each shot. Only a mismatch has two.
+        a, b = np.where(block == 2, a, shown_a), np.where(block == 2, b, shown_b)
         y = self.answer(block, a, b, x)
         latents = dict(a=a, b=b, x=x, y=y, block=block)
         latents["inner"] = np.where(block == 0, y, self.inner[a, x])  # a^x, as its block needs it

@@ -2306,6 +2306,12 @@ def test_a_graft_keeps_the_first_parent_on_the_head_that_learned_it():
     assert block[:, 20].argmax(-1).tolist() == [18, 19]
 
 
+def test_a_circuit_that_starts_at_zero_has_no_cosine():
+    tiny(f"{SMALL_MODEXP} --out run")
+    last = transfer.drift("run")[-1]
+    assert "layer 0 QK, cosine to step 0" in last and "layer 0 OV, cosine to step 0" not in last
+
+
 def test_the_ffn_norm_is_a_ratio_of_squares():
     run = fresh_run(Regression(d=1, examples=1), seed=3)  # so small that another seed would show
     for weight in run.model.blocks[1].mlp.parameters():

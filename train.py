@@ -34,7 +34,7 @@ def train(run: Run, out: Path, compile: bool = False) -> None:
     network = machine.Network(run.model, compile, recipe.mixed_precision)  # the model, but faster
     exam = Exam(task, recipe.eval_size, recipe.goal)  # fixed sequences, on which the log is taken
 
-    with keeper.keeping(run, out, optimizer, exam) as evaluate_and_save:
+    with keeper.keeping(run, out, optimizer, exam) as evaluate_and_save:  # which evaluates step 0
         for batch in batches(run):  # new sequences for every update
             machine.seed_dropout(recipe.seed, run.step)  # in case you add some
             for part in network.slices(batch):  # the whole batch, unless it is too large at once
@@ -49,9 +49,10 @@ def train(run: Run, out: Path, compile: bool = False) -> None:
             run.step += 1
             if recipe.weight_average:
                 # The model that is evaluated and saved is then a running average of the weights.
-                # It is a plain mean at first, so that the random initial ones are soon forgotten.
+                # It is kept aside, and the updates go on from the weights themselves. It is a
+                # plain mean at first, so that the random initial ones are soon forgotten.
                 optimizer.average_weights(share=max(1 - recipe.weight_average, 1 / run.step))
-            evaluate_and_save()  # exam.take(run), when it is due. A Ctrl-C stops the loop here.
+            evaluate_and_save()  # exam.take(run) in float32, when it is due. Ctrl-C stops us here.
 
 
 def batches(run: Run) -> Iterator[Batch]:
@@ -84,8 +85,9 @@ def make_optimizers(run: Run) -> list[torch.optim.Optimizer]:
     in_muon = matrices if recipe.optimizer in ("muon", "normuon") else set()
     for_muon = [weight for weight in trained if weight in in_muon]
     for_adamw = [weight for weight in trained if weight not in in_muon]
-    # Muon orthogonalises each matrix's update. That leaves small entries, so its learning rate is
-    # four times --lr. NorMuon also makes the updates of a matrix's neurons even in size.
+    # Muon orthogonalises each matrix's Nesterov momentum, head by head. That leaves small entries,
+    # so its learning rate, for the decay too, is four times --lr. NorMuon also makes the updates
+    # of a matrix's neurons even in size.
     normuon = recipe.optimizer == "normuon"
     optimizers = [
         muon.Muon(for_muon, recipe.weight_decay, even=normuon, lr_factor=4, momentum=0.92),
@@ -278,7 +280,7 @@ class Run:
     def finished(self) -> bool:
         """At the last step, or when three evaluations have met the goal on the training split.
 
-        The two more give the unseen cases, which lag and have no say, time to catch up.
+        Waiting for three lets the test split catch up, since it lags. Its scores have no say.
         """
         return self.step == self.recipe.steps or (self.recipe.stop_at_goal and self.reached >= 3)
 
@@ -323,6 +325,7 @@ def fit(
         save = user_path(save) if save else None
 
         def under(task: Task, defaults: dict[str, Any]) -> Run:
+            """This same command under other defaults, which a stored run may have begun with."""
             return _start(task, _defaults(task, preset) | defaults, init, sizes, recipe)
 
         with keeper.opening(run, under, out, save, parent, resume, overwrite) as run:
@@ -349,6 +352,7 @@ def start(task: Task, preset: str = "quick", init: _Init = None, **settings: Any
 
 
 def _start(task: Task, usual: dict[str, Any], init: _Init, sizes: dict, recipe: dict) -> Run:
+    """`usual` is the preset. `sizes` and `recipe` hold only what the user has given, which wins."""
     _, usual_sizes, usual_recipe = flags.keywords(usual, type(task), Config, Recipe)
     if "steps" in recipe:  # whoever asks for a number of steps wants them all
         usual_recipe["stop_at_goal"] = False

@@ -201,7 +201,9 @@ def drift(run: Run | str | Path, device: str | torch.device = "cpu") -> Log:
         if not log:
             start, random = now, circuits_of(train.untrained(model.config, each.recipe.seed))
         for name in now:
-            row[f"{name}, cosine to step 0"] = float(F.cosine_similarity(start[name], now[name], 0))
+            if start[name].any():  # under --zero-init, an OV circuit starts with no direction
+                cosine = F.cosine_similarity(start[name], now[name], 0)
+                row[f"{name}, cosine to step 0"] = float(cosine)
             if "FFN" in name:
                 norm = now[name].square().sum() / random[name].square().sum()  # Eq. C.3
                 row[f"{name} norm over random"] = float(norm)
