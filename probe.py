@@ -355,8 +355,9 @@ def interchange(
         for rows in np.random.default_rng(0).integers(len(x), size=(steps, 64)):
             with torch.enable_grad():
                 loss = task.loss(answer(x[rows], donated[rows], learned), wanted[rows]).mean()
-                (learned.grad,) = torch.autograd.grad(loss, learned)  # the model does not change
+                loss.backward(inputs=[learned])  # the model does not change
             optimizer.step()
+            optimizer.zero_grad()
 
         # Score it on the `test` pairs. The null is the subspace that it started from.
         x, donated, wanted = testing

@@ -3044,7 +3044,7 @@ def run_cheaply(monkeypatch):
 
 
 def commands(page):
-    lines = re.findall(r"python (\w+\.py [^#`\n]*)", (ROOT / page).read_text())
+    lines = re.findall(r"python (\w+\.py [^#`&\n]*)", (ROOT / page).read_text())
     return [shlex.split(line) for line in lines]
 
 
