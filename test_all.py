@@ -2402,6 +2402,23 @@ def test_decode_finds_the_layer_that_fetches(relay):
     assert ys(second)["layer 0"] == pytest.approx([1, 0.25, 0.25], abs=0.08)
 
 
+def test_a_probes_r_squared_is_against_the_mean_and_not_against_zero():
+    signal, noise = rng().normal(size=(2, 4000))
+    found = probe.linear_probe(signal[:, None], 10 + signal + noise, 2000).mean()
+    assert found == pytest.approx(0.5, abs=0.05)
+
+
+def test_attention_by_block_is_a_mean_over_the_last_blocks_positions():
+    batch, patterns = train.held_out(Modexp(11, "3-3-2"), 2), torch.zeros(16, 16)
+    patterns[[12, 13, 14, 15], [0, 6, 11, 15]] = 1  # the blocks start at 0, 6 and 12
+    assert probe.attention_by_block(patterns, batch).tolist() == [0.25, 0.5, 0.25]
+
+
+def test_the_interval_of_a_share_against_the_textbook():
+    means, margins = probe._summarise({"coin": np.arange(400)[:, None] % 2}, "")
+    assert (means["coin"][0], margins["coin"][0]) == pytest.approx((0.5, 0.049))
+
+
 @pytest.mark.parametrize("task", [Modexp(), Modexp(curriculum="0-0-24"), Regression()])
 def test_a_probe_is_fitted_on_other_sequences_of_the_same_kind(task):
     test = train.held_out(task, 300)
@@ -3246,6 +3263,7 @@ def test_intervals_against_a_table_of_students_t():
     assert verdicts.paired([5, 2, 9], [4, 1, 8]).interval == (1, 1)
     welch = verdicts.mean([1, 2, 3]) - verdicts.mean([4, 5, 6])  # 4 degrees of freedom
     assert welch.interval[1] == pytest.approx(-3 + 2.776 * (2 / 3) ** 0.5, abs=1e-3)
+    assert (verdicts.mean([1, 2, 3]) - verdicts.mean([4])).runs == 1
     line = verdicts.slope({0: [0, 2], 2: [4, 6]})
     assert line.interval == pytest.approx((2 - 4.303 * 0.5**0.5, 2 + 4.303 * 0.5**0.5), abs=1e-3)
     uneven = verdicts.slope({0: [1, 1, 1], 1: [0, 1, 2]})  # only the second group has any spread
