@@ -17,6 +17,7 @@ import re
 import textwrap
 import zlib
 from collections import defaultdict
+from collections.abc import Collection
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -339,10 +340,10 @@ def _references(log: Log) -> dict[str, list]:
     return {name: [_by_shot(values)] for name, values in named.items() if name}
 
 
-def by_examples(panel: Panel) -> Panel:
-    """A panel of losses by shot, on a scale that an untrained model does not set."""
-    trained = [seeds for name, seeds in panel["series"].items() if name != "0 updates"]
-    top = 1.25 * max(np.nanmax(y) for seeds in trained for _, y in seeds)
+def by_examples(panel: Panel, early: Collection[str] = ()) -> Panel:
+    """A panel of losses by shot. The `early` ones, which can be wild, do not set its scale."""
+    settled = [seeds for name, seeds in panel["series"].items() if name not in early]
+    top = 1.25 * max(np.nanmax(y) for seeds in settled for _, y in seeds)
     labels = dict(xlabel="examples in the context", says="Does the loss fall as the context grows?")
     return panel | dict(kind="lines", ylabel="loss", limits=(-0.03 * top, top), **labels)
 
@@ -368,7 +369,10 @@ def while_training(log: Log) -> list[Panel]:
     shades = colormaps["YlGnBu"](np.linspace(1, 0.3, len(series))[::-1])
     styles = {name: {"color": to_hex(shade)} for name, shade in zip(series, shades, strict=True)}
     panel = dict(title="in training", series=series | references, references=list(references))
-    return [by_examples(panel) | {"styles": styles, "says": "How that curve changes in training"}]
+    return [
+        by_examples(panel, list(series)[:-1])
+        | {"styles": styles, "says": "How that curve changes in training"}
+    ]
 
 
 def sweep(setting: str, runs: dict[Any, list[Log]]) -> list[Panel]:

@@ -104,10 +104,10 @@ def rewritten(page: str) -> str:
 def figures() -> dict[str, list[list[Panel]]]:
     """Every figure of docs/figures. A paper's has rows for each arm that has the runs for it."""
     run = train.read(ROOT / "pretrained/markov-n2-all.pt")
-    panels = plots.pick(plots.curves({"2-gram": [run.rows]}), "*in context,*training,top head*")
+    panels = plots.pick(plots.curves({"the model": [run.rows]}), "*in context,*training,top head*")
     batch = train.held_out(run.task, 2000)
     circuit = probe.induction(run.model, run.task, batch)
-    found = {"in-context": [panels]}
+    found = {"in-context": [[panel | {"run": ""} for panel in panels]]}
     found["induction"] = plots.induction(train.mean_attention(run.model, batch.x)[0], circuit)
     for paper, module in zip(PAPERS.values(), (transfer_figures, curricula_figures), strict=True):
         for make in module.FIGURES:

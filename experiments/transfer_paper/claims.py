@@ -17,7 +17,7 @@ PAPER = Paper(
         "Is the circuit reused unchanged?": ["circuit-unchanged", "second-layer-helps"],
         "Does linear regression build a copying head?": ["lin-copies", "scratch-cannot-copy"],
         "Does it unlock quadratic regression?": ["lin-unlocks-quad", "lin-unlocks-cube"],
-        "Does the MLP stay put without it?": ["scratch-mlp-stays", "fine-tuned-mlp-moves"],
+        "From scratch, does the MLP stay put?": ["scratch-mlp-stays", "fine-tuned-mlp-moves"],
     },
     RUNS,
 )
@@ -123,7 +123,7 @@ def graft_counts(arm: str) -> Estimate:
     return mean(true, ".3f").beside(each(arm, "free", lambda run: run["wrong_graft"]["median"]))
 
 
-@claim("Fig. 2", "mean > 1x", "sooner", "speed-up")
+@claim("Fig. 2", "mean > 1x", "sooner", "speed-up from the right parent")
 def right_parent_helps(arm: str) -> Estimate:
     """Starting from (2, diag) shortens the plateau of (3, diag).
     Scratch's updates over the fine-tune's. Each is the geometric mean of the updates to 40%, 50%
@@ -330,7 +330,12 @@ def losses_drop_early(arm: str) -> Estimate:
     return mean([share for link in HARD for share in budget_to(arm, link, 0.9)], ".3f")
 
 
-@claim("Fig. 4", "each < 0.17", "under 0.17", "change in scratch's norm")
+@claim(
+    "Fig. 4",
+    "each < 0.17",
+    "under 0.17",
+    "change in its norm; our quick rate is 4 times the paper's",
+)
 def scratch_mlp_stays(arm: str) -> Estimate:
     """From scratch, the norm of the second MLP stays near its random start.
     The change in Eq. C.3 as a share of that start, for quad and then cube."""
