@@ -133,7 +133,8 @@ def heatmap(ax: Axes, panel: Panel, styles: Styles) -> None:
         ax.text(j, i, "" if np.isnan(value) else f"{value:.2f}", ha="center", va="center", c=ink)
     for border in panel.get("borders", []):
         ax.axvline(border, color="white", lw=0.6)
-        ax.axhline(border, color="white", lw=0.6)
+        if values.shape[0] == values.shape[1]:  # then the rows are positions too
+            ax.axhline(border, color="white", lw=0.6)
     for key, axis, count in zip("yx", (ax.yaxis, ax.xaxis), values.shape, strict=True):
         axis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
         if len(ticks := panel.get(f"{key}ticks", [])) == count:

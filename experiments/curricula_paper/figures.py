@@ -129,7 +129,7 @@ def hard_a(arm: str) -> list[Panel]:
 
 def decode(arm: str) -> list[Panel]:
     def panel(name: str, run: Result, latent: str) -> Panel:
-        scores = np.transpose([read.by_layer(run, latent, shot) for shot in SHOTS])
+        scores = np.transpose([read.by_layer(run, latent, shot) for shot in range(24)])
         says = f"{name}, seed 1: reading {NAMES[latent]}"
         drawn = plots.matrix(name, scores, says, "shot", "layer", "probe accuracy")
         more: Any = dict(borders=[9.5, 19.5], blocks=BLOCKS) if name != "vanilla" else {}
