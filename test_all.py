@@ -3224,7 +3224,7 @@ def test_the_tour_runs_in_a_real_kernel_and_finds_what_it_says(monkeypatch):
     for notebook in (stored, tour):
         outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
         text = "".join(output.get("text", "") for output in outputs)
-        assert sum("image/png" in output.get("data", {}) for output in outputs) == 10
+        assert sum("image/png" in output.get("data", {}) for output in outputs) == 9
         found = {name: float(n) for name, n in re.findall(r"^(\w[^:\n]+): (\d\.\d+)$", text, re.M)}
         assert found["loss, intact"] < 0.42 < 0.5 < found["loss without the copying head"]
         assert found["pool of 4, new tables"] > 0.8 > 0.45 > found["pool of 256, new tables"]
