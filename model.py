@@ -36,6 +36,7 @@ from nanoicl.flags import flag, not_a_flag
 #     "z"        (B, H, T, E)     what each head has gathered
 #     "mlp"      (B, T, hidden)   the neurons, after the ReLU
 #     "resid"    (B, T, D)        the residual stream as it leaves the layer
+# train.evaluate shows a hook all T positions. Under model(x, at), the last layer has only A.
 Hook = Callable[[int, str, Tensor], Any]
 Positions = Tensor | slice
 EVERYWHERE = slice(None)

@@ -310,7 +310,7 @@ def curves(runs: dict[str, list[Log]], colours: dict[str, str] | None = None) ->
 
     def panel(ylabel: str, xlabel: str = "updates", when: str = "as training goes on") -> Panel:
         new = dict(kind="lines", xlabel=xlabel, ylabel=ylabel, series=defaultdict(list), levels={})
-        new |= dict(says=f"{ylabel[0].upper()}{ylabel[1:]}, {when}", colours=colours or {})
+        new |= dict(says=f"The {ylabel}, {when}", colours=colours or {})
         return panels.setdefault((ylabel, xlabel), new)
 
     for name, seeds in runs.items():

@@ -69,6 +69,8 @@ def test_ex03_share_on_parent():
 
 def test_ex04_blindfold():
     batch = train.held_out(MARKOV, 2000)
+    intact = train.evaluate(pretrained("markov-n2").model, MARKOV, batch)["loss"]
+    print(f"\nThe intact model's loss is {intact:.2f}.", end="")
     for layer, head in np.ndindex(2, 2):
         model = pretrained("markov-n2").model
         loss = train.evaluate(model, MARKOV, batch, yours.blindfold(layer, head))["loss"]
@@ -192,7 +194,8 @@ def test_ex13_pool_ideal():
             memorising=yours.pool_ideal(batch.x, tables), counting=task.ideal(batch).exp()
         )
         apart = {name: (numbers(p) - output).abs().sum(-1).mean() / 2 for name, p in rivals.items()}
-        print(f"\nPool of {task.pool}:", *(f"{d:.2f} from {k}" for k, d in apart.items()), end="")
+        words = ", and ".join(f"{d:.2f} from {k}" for k, d in apart.items())
+        print(f"\nWith a pool of {task.pool}, the total variation is {words}.", end="")
 
 
 def test_ex14_the_head_that_carries_the_inner_value():

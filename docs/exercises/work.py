@@ -98,6 +98,7 @@ def pool_ideal(x: Tensor, tables: Tensor) -> Tensor:
     """13. (B, T, 3): the chance of each next symbol, if x (B, T) comes from one of the tables.
 
     tables[n, i, j] is the chance that j follows i in table n. The first token is uniform.
+    Row t of the answer has seen tokens 0 to t, and predicts token t + 1.
     """
     raise NotImplementedError
 
