@@ -308,9 +308,9 @@ def curves(runs: dict[str, list[Log]], colours: dict[str, str] | None = None) ->
     """A panel for every metric in the logs, with a line for each run and its seeds."""
     panels: dict[tuple[str, str], Panel] = {}
 
-    def panel(ylabel: str, xlabel: str = "updates", when: str = "as training goes on") -> Panel:
+    def panel(ylabel: str, xlabel: str = "updates", when: str = "in training") -> Panel:
         new = dict(kind="lines", xlabel=xlabel, ylabel=ylabel, series=defaultdict(list), levels={})
-        new |= dict(says=f"The {ylabel}, {when}", colours=colours or {})
+        new |= dict(says=f"The {ylabel} {when}", colours=colours or {})
         return panels.setdefault((ylabel, xlabel), new)
 
     for name, seeds in runs.items():
