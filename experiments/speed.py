@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -170,7 +171,9 @@ def costs(case: tuple) -> tuple[float, float, float]:
     if device.type == "cuda":
         peak = torch.cuda.max_memory_allocated() / 1e9
     _, eager = contender(*case[:3], (*case[3][:2], False))
-    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+    # The counter's own hooks would end the shortcuts, whose FLOPs are the ones that we want.
+    unhooked = mock.patch("nanoicl.shortcuts.hooked", return_value=False)
+    with unhooked, sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         eager()
     sampling = clock(lambda: run.task.sample(np.random.default_rng(0), 4096), 5, device)
     return peak, counter.get_total_flops(), sampling * run.recipe.batch_size / 4096

@@ -2,6 +2,7 @@
 
 import fnmatch
 import json
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from functools import cache
 from pathlib import Path
@@ -17,7 +18,7 @@ ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "experiments/results"
 Result = dict[str, Any]  # the numbers that are kept of one run
 
-SEEDS_READ: list[int] = []  # how many seeds each call of `results` has found
+SEEDS_READ: list[int] = []  # how many seeds `results` has found of each kind of run
 
 
 class NoRuns(Exception):
@@ -53,10 +54,10 @@ def result(name: str) -> Result:
 def results(names: Iterable[str]) -> list[Result]:
     """Of those of these runs that have been made."""
     done = finished()
-    if not (found := [result(name) for name in names if name in done]):
+    if not (made := [name for name in names if name in done]):
         raise NoRuns
-    SEEDS_READ.append(len({run["settings"]["recipe"]["seed"] for run in found}))
-    return found
+    SEEDS_READ.extend(Counter(name.partition("-seed")[0] for name in made).values())
+    return list(map(result, made))
 
 
 def rounded(value: Any) -> Any:

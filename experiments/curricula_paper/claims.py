@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from experiments.curricula_paper.runs import CURRICULA, RUNS, VANILLA
-from experiments.study import NoRuns, Result, results
+from experiments.study import SEEDS_READ, NoRuns, Result, results
 from experiments.verdicts import Estimate, Paper, mean, paired, ratio, slope
 
 PAPER = Paper(
@@ -21,8 +21,9 @@ PAPER = Paper(
         "Does a long last block teach a second strategy?": [
             "long-block-recovers",
             "graded-strategy",
+            "b-like-vanilla",
         ],
-        "Is the whole learned after its parts?": ["subtasks-first", "long-block-first"],
+        "In 10-10-4, is the whole learned after its parts?": ["subtasks-first", "long-block-first"],
     },
     RUNS,
 )
@@ -117,8 +118,9 @@ def zero_shot(arm: str) -> Estimate:
 @claim("Fig. 3, bottom", "each > 0.95", "few errors", "accuracy")
 def other_a_is_easy(arm: str) -> Estimate:
     """All models, vanilla too, answer well when a is not 30.
-    The last shot's accuracy on held-out pairs, of which 96% have another a. A guess scores 0.02."""
-    return mean([run["test"]["model"][-1] for run in seeds(arm, *CURRICULA, VANILLA)], ".3f")
+    The last shot's accuracy. The three-layer results include the 4% of pairs that have a = 30."""
+    tests = [run["test"] for run in seeds(arm, *CURRICULA, VANILLA)]
+    return mean([test.get("other_a", test["model"])[-1] for test in tests], ".3f")
 
 
 @claim("Figs. 1b, 3, 9", "mean < 0", "fewer", "error rate less vanilla's")
@@ -159,7 +161,7 @@ def mismatch_breaks(arm: str) -> Estimate:
 
 @claim("Fig. 5", "each > 0.1", "it recovers", "accuracy regained after wrong subtasks")
 def long_block_recovers(arm: str) -> Estimate:
-    """4-4-16 recovers from such subtasks.
+    """4-4-16 recovers from subtasks of another (a, b).
     Its accuracy at the last shot, less that of the zero-shot answer, which can only be a guess."""
     return two(seeds(arm, "4-4-16"), lambda run: np.take(run["mismatch"]["model"], [23, 8]))
 
@@ -213,29 +215,36 @@ def b_beats_vanilla(arm: str) -> Estimate:
 
 
 @claim("Fig. 4", "each > 0", "layers 5 and 6 of 8")
-def inner_peaks_early(arm: str) -> Estimate:
+def inner_peaks_early(arm: str, latent: str = "inner") -> Estimate:
     """The inner value is read best before the last layer.
     At the zero-shot answer, the best earlier layer's accuracy less the last layer's."""
-    scores = np.array([by_layer(run, "inner", zero(run)) for run in seeds(arm)])
+    scores = np.array([by_layer(run, latent, zero(run)) for run in seeds(arm)])
     return paired(scores[:, :-1].max(1), scores[:, -1])
 
 
+FALL = 'it said that they "fall" to that level'
 REWORDED = "it was narrowed to the stream before the last layer, and later given a choice of layer"
 
 
 @claim(
     "Sec. 3.2; our test",
     "each > 0.1",
-    "not measured",
-    "share redirected by a swap",
+    "no such test",
+    "share that a swap redirects, less a random swap's",
     changed=REWORDED,
 )
 def swap_redirects(arm: str) -> Estimate:
     """Before the last layer, the stream holds an inner value that the zero-shot answer follows.
     The share of answers that follow a donor's inner value when 32 learned directions are swapped
     in, less the share for 32 random ones. Training pairs choose the layer, and held-out pairs
-    score it. The three-layer models were measured after layer 1 alone."""
-    return two(seeds(arm), lambda run: (swap(run)["learned"], swap(run)["random"]))
+    score it. The three-layer models were measured after layer 1 alone. A stricter null is the
+    learned share in vanilla."""
+    found = two(seeds(arm), lambda run: (swap(run)["learned"], swap(run)["random"]))
+    with suppress(NoRuns):
+        null = [swap(run)["learned"] for run in seeds(arm, VANILLA)]
+        SEEDS_READ.pop()  # this null is only printed, so its seeds do not limit the verdict
+        found = found.beside(null)
+    return found
 
 
 @claim("Fig. 16", "mean > 0")
@@ -258,7 +267,7 @@ def long_block_fades(arm: str) -> Estimate:
     return two(seeds(arm, *LONG), lambda run: (decoded(run), decoded(run, shot=23)))
 
 
-@claim("Fig. 6", "mean < 0.1", changed='it said that they "fall" to that level')
+@claim("Fig. 6", "mean < 0.1", changed=FALL)
 def long_block_like_vanilla(arm: str) -> Estimate:
     """At their last shot, it reads no better than in vanilla.
     The best layer's probe accuracy, less vanilla's. This is no sign of a fall if it began low."""
@@ -280,9 +289,44 @@ def short_block_reads_more(arm: str) -> Estimate:
     changed="it was split from the claim before",
 )
 def graded_strategy(arm: str) -> Estimate:
-    """The change is gradual: it is there among the three short last blocks too.
+    """The inner value's probe changes by degrees, even among the three short last blocks.
     The same slope among those three. A single jump would give the slope over all five."""
     return trend(arm, SHORT, lambda run: decoded(run, shot=23))
+
+
+@claim("Fig. 4", "each > 0")
+def b_peaks_early(arm: str) -> Estimate:
+    """b too is read best before the last layer.
+    As for the inner value."""
+    return inner_peaks_early(arm, "b")
+
+
+@claim("Figs. 6, 17", "mean > 0")
+def b_fades(arm: str) -> Estimate:
+    """In the two long last blocks, b too fades after the zero-shot answer.
+    As for the inner value."""
+    return two(seeds(arm, *LONG), lambda run: (decoded(run, "b"), decoded(run, "b", 23)))
+
+
+@claim("Fig. 6", "mean < 0.1", "like vanilla", "probe accuracy less vanilla's", changed=FALL)
+def b_like_vanilla(arm: str) -> Estimate:
+    """At the last shot of a long last block, b reads no better than in vanilla.
+    As for the inner value."""
+    return beats_vanilla(arm, "b", 23, LONG)
+
+
+@claim("Fig. 6", "mean < 0", changed="each group of a slope was given its own variance")
+def short_block_reads_more_b(arm: str) -> Estimate:
+    """Probes read more of b too in a short last block.
+    As for the inner value."""
+    return trend(arm, CURRICULA, lambda run: decoded(run, "b", 23))
+
+
+@claim("Fig. 6", "mean < 0", changed="it was split from the claim before")
+def graded_b(arm: str) -> Estimate:
+    """That holds among the three short last blocks too.
+    As for the inner value."""
+    return trend(arm, SHORT, lambda run: decoded(run, "b", 23))
 
 
 # The order of learning ---------------------------------------------------------------------------

@@ -44,7 +44,7 @@ def by_depth() -> dict[int, dict[str, list[Result]]]:
 def every_model() -> list[list]:
     columns: dict[str, tuple[Callable, str]] = {
         "Updates": (lambda run: run["log"][-1]["step"] if run["log"] else "-", ""),
-        "Zero-shot": (lambda run: run["test"]["model"][zero(run)], ".3f"),
+        "Zero-shot": (lambda run: run["test"]["model"][zero(run) * ("mismatch" in run)], ".3f"),
         "Errors on a = 30": (lambda run: read.hard(run, slice(22, 24)).mean(), ".3f"),
         "Inner probe": (read.decoded, ".2f"),
         "b probe": (lambda run: read.decoded(run, "b"), ".2f"),

@@ -14,7 +14,7 @@ PAPER = Paper(
     {
         "Does a 2-gram model build an induction circuit?": ["parent-head", "graft-counts"],
         "Do 2-grams speed up 3-grams?": ["right-parent-helps", "wrong-parent-helps", "diag-twice"],
-        "Is the circuit reused unchanged?": ["circuit-unchanged", "second-layer-helps"],
+        "Is the circuit reused?": ["graft-is-fast", "second-layer-helps", "circuit-unchanged"],
         "Does linear regression build a copying head?": ["lin-copies", "scratch-cannot-copy"],
         "Does it unlock quadratic regression?": ["lin-unlocks-quad", "lin-unlocks-cube"],
         "From scratch, does the MLP stay put?": ["scratch-mlp-stays", "fine-tuned-mlp-moves"],
@@ -145,9 +145,9 @@ def small_init_helps(arm: str) -> Estimate:
     return sooner("scale0.25-", "three-from-diag")
 
 
-@claim("Takeaway 2", "mean > 1x", "2x", "speed-up")
+@claim("Takeaway 2", "mean > 1.5x", "2x", "speed-up")
 def diag_twice(arm: str) -> Estimate:
-    """(2, diag) gets there before (2, free).
+    """(2, diag) gets there well before (2, free).
     The updates from (2, free), over those from (2, diag)."""
     return sooner(arm, "three-from-diag", "three-from-free")
 
@@ -181,7 +181,7 @@ def both_parents(arm: str) -> Estimate:
     return mean(each(arm, TUNED_3, lambda run: min(on_parent(run), on_parent(run, 1))))
 
 
-@claim("Takeaway 1", "mean > 5x", "10x")
+@claim("Takeaway 1", "mean > 5x", "10x", "speed-up from grafting in the new parents")
 def graft_is_fast(arm: str) -> Estimate:
     """A graft adapts far sooner than (2, free) alone.
     The ungrafted model's updates over the grafted one's. We ask for half of the paper's factor."""
@@ -218,11 +218,11 @@ def match_keeps_direction(arm: str) -> Estimate:
     return mean(tuned).beside(null)
 
 
-@claim("Takeaway 1", "each < 0.034", "unchanged", "loss added by putting it back")
+@claim("Takeaway 1; our test", "each < 0.034", "unchanged", "loss added by putting it back")
 def circuit_unchanged(arm: str) -> Estimate:
     """The second layer stays unchanged in both fine-tunes.
-    The rise in the loss when the source's second layer and unembedding are put back. The paper
-    gives no measure, and this one is strict. The null is scratch."""
+    The rise in the loss when the source's second layer and unembedding are put back. This is
+    stricter than the paper's test, which is the graft. The null is scratch."""
     tuned, null = (each(arm, k, lambda run: run["undone"]) for k in (TUNED_3, "three"))
     return mean(tuned).beside(null)
 
@@ -350,14 +350,18 @@ def fine_tuned_mlp_moves(arm: str) -> Estimate:
 
 
 @claim("our test", "mean > 0", changed="it was added")
-def fine_tuning_adds_more(arm: str) -> Estimate:
-    """Fine-tuning itself moves that norm more than training from scratch does.
-    A fine-tune's change less lin's, against scratch's, as a mean over quad and cube."""
+def tuning_cube_adds_more(arm: str, link: str = "cube") -> Estimate:
+    """Fine-tuning on cube itself moves that norm more than training from scratch does.
+    The fine-tune's change less lin's, against scratch's."""
+    own = less(arm, f"{link}-from-lin", "lin", norm_change).values
+    return paired(own, each(arm, link, norm_change))
 
-    def over_links(names: tuple) -> np.ndarray:
-        return np.mean(list(zip(*(each(arm, k, norm_change) for k in names), strict=False)), 1)
 
-    return paired(paired(over_links(TUNED_LIN), over_links(("lin",))).values, over_links(HARD))
+@claim("our test", "mean > 0", changed="it was added")
+def tuning_quad_adds_more(arm: str) -> Estimate:
+    """So does fine-tuning on quad.
+    The same."""
+    return tuning_cube_adds_more(arm, "quad")
 
 
 @claim("Sec. 1; our test", "mean > 0", arms=QUICK)
