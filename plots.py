@@ -369,11 +369,11 @@ def while_training(log: Log) -> list[Panel]:
     series = {f"{row['step']:,} updates": [_by_shot(row["loss_by_shot"])] for row in rows}
     shades = colormaps["YlGnBu"](np.linspace(1, 0.3, len(series))[::-1])
     styles = {name: {"color": to_hex(shade)} for name, shade in zip(series, shades, strict=True)}
-    panel = dict(title="in training", series=series | references, references=list(references))
-    return [
-        by_examples(panel, list(series)[:-1])
-        | {"styles": styles, "says": "How that curve changes in training"}
-    ]
+    panel: Panel = dict(
+        title="in training", series=series | references, references=list(references)
+    )
+    panel = by_examples(panel, early=list(series)[:-1])
+    return [panel | dict(styles=styles, says="How that curve changes in training")]
 
 
 def sweep(setting: str, runs: dict[Any, list[Log]]) -> list[Panel]:

@@ -233,14 +233,14 @@ def decode(model: Transformer, fit: Batch, test: Batch, names: list[str]) -> dic
         return np.reshape(scores, (len(layers), len(shots), -1)).transpose(0, 2, 1)
 
     trained = streams(model)
-    by_layer = {name: probes(trained, labels) for name, labels in wanted.items()}
-    best_layers = {name: scores.mean(1).argmax(0) for name, scores in by_layer.items()}  # (A,) each
+    found = {name: probes(trained, labels) for name, labels in wanted.items()}
+    best_layers = {name: scores.mean(1).argmax(0) for name, scores in found.items()}  # (A,) each
     depth = 1 + max(int(best.max()) for best in best_layers.values())  # no later layer is read
     null_model = train.untrained(replace(model.config, layers=depth))  # every weight is random
     untrained = streams(null_model.to(machine.device_of(model)))
     results = {}
     for name, labels in wanted.items():
-        scores = {f"layer {i}": each for i, each in enumerate(by_layer[name])}
+        scores = {f"layer {i}": each for i, each in enumerate(found[name])}
         # The nulls: what a probe scores on labels that mean nothing, with no features at all, and
         # on a model that has learned nothing, at the layer where the trained one does best.
         shuffled = np.random.default_rng(0).permutation(labels)
@@ -616,8 +616,9 @@ class Induction(Analysis):
         print(f"  first-layer head on each parent: {circuit['copiers'].tolist()}")
         table("share of attention on the positions that match the query", shares)
         rows = plots.induction(train.mean_attention(model, batch.x[:256])[0], circuit)
+        caveat = _caveat(model, batch.x)
         for _, match, *_ in rows:
-            match["says"] += _caveat(model, batch.x)
+            match["says"] += caveat
         return rows
 
 
