@@ -43,6 +43,12 @@ ORDER += [(c, seed) for seed in SEEDS for c in ("11-11-2", "8-8-8", "6-6-12")]
 for name, seed in ORDER:
     how = DEEP | dict(seed=seed, stop_at_goal=name != VANILLA)
     RUNS[f"deep-{name}-seed{seed}"] = dict(curriculum=name), how
+# The search for a default that shows the mechanism: a probe of 0.8 and a swap of 0.3, in four of
+# five tuning seeds. A depth is given up at its second miss, and the first to pass ends the search.
+for layers in (4, 5):
+    for seed in range(111, 116):
+        how = dict(layers=layers, squared_relu=False, seed=seed)
+        RUNS[f"search{layers}-10-10-4-seed{seed}"] = dict(curriculum="10-10-4"), how
 
 
 def accuracy(output: torch.Tensor, batch: Batch, against: str = "y") -> Array:
@@ -158,6 +164,7 @@ def measure(run: train.Run, task: Modexp, seed: int | None) -> dict[str, Any]:
 def make(name: str, runs: Path) -> study.Result:
     fields, settings = RUNS[name]
     task, seed = Modexp(**fields), settings["seed"] if "-seed" in name else None
+    seed = None if name.startswith("search") else seed
     if name.startswith("pretrained"):
         run = train.read(study.ROOT / "pretrained" / f"modexp-{task.curriculum}.pt")
     else:
