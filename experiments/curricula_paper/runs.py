@@ -11,6 +11,7 @@ import train
 import transfer
 from experiments import study
 from model import Transformer
+from nanoicl import machine
 from nanoicl.flags import script
 from probe import _at_shots as at_shots
 from tasks import Array, Batch, Modexp
@@ -43,6 +44,11 @@ ORDER += [(c, seed) for seed in SEEDS for c in ("11-11-2", "8-8-8", "6-6-12")]
 for name, seed in ORDER:
     how = DEEP | dict(seed=seed, stop_at_goal=name != VANILLA)
     RUNS[f"deep-{name}-seed{seed}"] = dict(curriculum=name), how
+# The paper's own model, optimiser and batch, in bfloat16, which takes a GPU.
+FULL = dict(preset="paper", mixed_precision=True, compile=True, eval_every=1000, eval_size=1000)
+for seed in SEEDS:
+    how = FULL | dict(seed=seed, train_goal="zero_shot=0.999", stop_at_goal=True)
+    RUNS[f"full-10-10-4-seed{seed}"] = dict(curriculum="10-10-4"), how
 # The search for a default that shows the mechanism: a probe of 0.8 and a swap of 0.3, in four of
 # five tuning seeds. A depth is given up at its second miss, and the first to pass ends the search.
 for layers in (4, 5):
@@ -104,7 +110,8 @@ def probes_along(run: train.Run, fit: Batch, test: Batch, shots: list[int]) -> l
     for each in transfer.snapshots(run):
         if 0 < each.step < min(800, run.step):
             continue
-        stream = np.concatenate([probe.residuals(each.model, part) for part in both], 1)
+        model = each.model.to(machine.device_of(run.model))
+        stream = np.concatenate([probe.residuals(model, part) for part in both], 1)
         rows.append(row := dict[str, Any](step=each.step))
         for name in ("y", "inner", "b"):
             labels = np.concatenate([part.latents[name] for part in both])
@@ -164,12 +171,13 @@ def measure(run: train.Run, task: Modexp, seed: int | None) -> dict[str, Any]:
 def make(name: str, runs: Path) -> study.Result:
     fields, settings = RUNS[name]
     task, seed = Modexp(**fields), settings["seed"] if "-seed" in name else None
-    seed = None if name.startswith("search") else seed
+    seed = None if name.startswith(("search", "full")) else seed
     if name.startswith("pretrained"):
         run = train.read(study.ROOT / "pretrained" / f"modexp-{task.curriculum}.pt")
     else:
-        save = study.RESULTS / f"{name}.pt" if seed == SEEDS[0] else None
+        save = study.RESULTS / f"{name}.pt" if name == f"{task.curriculum}-seed1" else None
         run = train.fit(task, out=runs / f"modexp-{name}", save=save, **settings)
+    run.model.to(machine.device_named("auto"))
     return dict(settings=run.settings(), log=run.rows) | measure(run, task, seed)
 
 

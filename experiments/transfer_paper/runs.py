@@ -138,14 +138,21 @@ def tested_on(task: Task) -> Task:
     return task.pair[1] if isinstance(task, Mixed) else task
 
 
+def source(name: str, seed: int, runs: Path) -> Run:
+    """Once it is finished it is only read, so that several processes can start from it."""
+    path = runs / f"{name}-seed{seed}" / "ckpt.pt"
+    if path.exists() and (run := train.read(path)).finished:
+        return run
+    return trained(name, seed, runs)
+
+
 def trained(name: str, seed: int, runs: Path) -> Run:
-    """A finished run is only opened, so a source is trained once."""
     arm = ARMS[name]
-    task, init = tested_on(arm.task), trained(arm.source, seed, runs) if arm.source else None
+    task, init = tested_on(arm.task), source(arm.source, seed, runs) if arm.source else None
     if init and arm.reset is not None:
         init = transfer.graft(init, task, reset=arm.reset)
     size, every = (500, 100) if isinstance(task, Markov) else (2000, 200)
-    settings: dict[str, Any] = dict(eval_size=size, eval_every=every) | arm.settings
+    settings: dict[str, Any] = dict(eval_size=size, eval_every=every, device="cpu") | arm.settings
     if seed not in SEEDS[: arm.whole] + OWN_SEEDS[: arm.whole]:
         # It stops after its last timing. The learning rate follows the whole run's schedule.
         chance, ideal = train.baselines(task, train.held_out(task, size)).values()
