@@ -2,9 +2,9 @@
 
 import fnmatch
 import json
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from functools import cache, partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +19,9 @@ ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "experiments/results"
 Result = dict[str, Any]  # the numbers that are kept of one run
 
-SEEDS_READ: list[int] = []  # how many seeds `results` has found of each kind of run
-
 
 class NoRuns(Exception):
-    """None of these runs has been made yet."""
+    """Too few of these runs have been made."""
 
 
 def finished() -> list[str]:
@@ -53,12 +51,15 @@ def result(name: str) -> Result:
 
 
 def results(names: Iterable[str]) -> list[Result]:
-    """Of those of these runs that have been made."""
-    done = finished()
-    if not (made := [name for name in names if name in done]):
+    """Those that have been made. A kind of run counts once it has three seeds, or all it plans."""
+    done, found = finished(), list[Result]()
+    for _, kind in groupby(names, lambda name: name.partition("-seed")[0]):
+        planned = list(kind)
+        made = [result(name) for name in planned if name in done]
+        found += made if len(made) >= min(3, len(planned)) else []
+    if not found:
         raise NoRuns
-    SEEDS_READ.extend(Counter(name.partition("-seed")[0] for name in made).values())
-    return list(map(result, made))
+    return found
 
 
 def rounded(value: Any) -> Any:

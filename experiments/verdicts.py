@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from experiments.study import SEEDS_READ, NoRuns
+from experiments.study import NoRuns
 
 
 def t_quantile(freedom: float, level: float = 0.975) -> float:
@@ -101,12 +101,10 @@ class Claim:
         self.bound = np.log2(float(bound[:-1])) if self.ratio else float(bound)
 
     def estimate(self, arm: str) -> Estimate:
-        SEEDS_READ.clear()
         try:
-            found = self.measure(arm)
+            return self.measure(arm)
         except NoRuns:
             return Estimate(np.nan)
-        return replace(found, runs=min([found.runs, *SEEDS_READ]))  # one seed's models count once
 
     def meets(self, value: float) -> bool:
         return value > self.bound if self.side == ">" else value < self.bound

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from experiments.curricula_paper.runs import CURRICULA, RUNS, VANILLA
-from experiments.study import SEEDS_READ, NoRuns, Result, results
+from experiments.study import NoRuns, Result, results
 from experiments.verdicts import Estimate, Paper, mean, paired, ratio, slope
 
 PAPER = Paper(
@@ -241,9 +241,7 @@ def swap_redirects(arm: str) -> Estimate:
     learned share in vanilla."""
     found = two(seeds(arm), lambda run: (swap(run)["learned"], swap(run)["random"]))
     with suppress(NoRuns):
-        null = [swap(run)["learned"] for run in seeds(arm, VANILLA)]
-        SEEDS_READ.pop()  # this null is only printed, so its seeds do not limit the verdict
-        found = found.beside(null)
+        found = found.beside([swap(run)["learned"] for run in seeds(arm, VANILLA)])
     return found
 
 

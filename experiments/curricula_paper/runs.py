@@ -46,9 +46,9 @@ for name, seed in ORDER:
     RUNS[f"deep-{name}-seed{seed}"] = dict(curriculum=name), how
 # The paper's own model, optimiser and batch, in bfloat16, which takes a GPU.
 FULL = dict(preset="paper", mixed_precision=True, compile=True, eval_every=1000, eval_size=1000)
+FULL |= dict(train_goal="zero_shot=0.999", stop_at_goal=True)
 for seed in SEEDS:
-    how = FULL | dict(seed=seed, train_goal="zero_shot=0.999", stop_at_goal=True)
-    RUNS[f"full-10-10-4-seed{seed}"] = dict(curriculum="10-10-4"), how
+    RUNS[f"full-10-10-4-seed{seed}"] = dict(curriculum="10-10-4"), FULL | dict(seed=seed)
 # The search for a default that shows the mechanism: a probe of 0.8 and a swap of 0.3, in four of
 # five tuning seeds. A depth is given up at its second miss, and the first to pass ends the search.
 for layers in (4, 5):

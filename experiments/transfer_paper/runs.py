@@ -138,7 +138,7 @@ def tested_on(task: Task) -> Task:
     return task.pair[1] if isinstance(task, Mixed) else task
 
 
-def source(name: str, seed: int, runs: Path) -> Run:
+def pretrained(name: str, seed: int, runs: Path) -> Run:
     """Once it is finished it is only read, so that several processes can start from it."""
     path = runs / f"{name}-seed{seed}" / "ckpt.pt"
     if path.exists() and (run := train.read(path)).finished:
@@ -148,7 +148,7 @@ def source(name: str, seed: int, runs: Path) -> Run:
 
 def trained(name: str, seed: int, runs: Path) -> Run:
     arm = ARMS[name]
-    task, init = tested_on(arm.task), source(arm.source, seed, runs) if arm.source else None
+    task, init = tested_on(arm.task), pretrained(arm.source, seed, runs) if arm.source else None
     if init and arm.reset is not None:
         init = transfer.graft(init, task, reset=arm.reset)
     size, every = (500, 100) if isinstance(task, Markov) else (2000, 200)
