@@ -49,12 +49,10 @@ FULL = dict(preset="paper", mixed_precision=True, compile=True, eval_every=1000,
 FULL |= dict(train_goal="zero_shot=0.999", stop_at_goal=True)
 for seed in SEEDS:
     RUNS[f"full-10-10-4-seed{seed}"] = dict(curriculum="10-10-4"), FULL | dict(seed=seed)
-# The search for a default that shows the mechanism: a probe of 0.8 and a swap of 0.3, in four of
-# five tuning seeds. A depth is given up at its second miss, and the first to pass ends the search.
-for layers in (4, 5):
-    for seed in range(111, 116):
-        how = dict(layers=layers, squared_relu=False, seed=seed)
-        RUNS[f"search{layers}-10-10-4-seed{seed}"] = dict(curriculum="10-10-4"), how
+# The default model. It had to show a probe of 0.8 and a swap of 0.3 in four of the tuning seeds.
+FOUR, TUNING = dict(layers=4, squared_relu=False), list(range(111, 116))
+for name, seed in [*(("10-10-4", seed) for seed in TUNING + SEEDS), (VANILLA, 1)]:
+    RUNS[f"four-{name}-seed{seed}"] = dict(curriculum=name), FOUR | dict(seed=seed)
 
 
 def accuracy(output: torch.Tensor, batch: Batch, against: str = "y") -> Array:
@@ -171,7 +169,7 @@ def measure(run: train.Run, task: Modexp, seed: int | None) -> dict[str, Any]:
 def make(name: str, runs: Path) -> study.Result:
     fields, settings = RUNS[name]
     task, seed = Modexp(**fields), settings["seed"] if "-seed" in name else None
-    seed = None if name.startswith(("search", "full")) else seed
+    seed = None if name.startswith(("four", "full")) else seed
     if name.startswith("pretrained"):
         run = train.read(study.ROOT / "pretrained" / f"modexp-{task.curriculum}.pt")
     else:
