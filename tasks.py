@@ -488,8 +488,7 @@ class Modexp(Task):
         if name == "paper":  # 2e8 sequences
             model: dict[str, Any] = dict(layers=8, heads=8, width=128, mlp=4)
             return model | dict(steps=390_625, batch_size=512, lr=7.5e-4, schedule="constant")
-        model = dict(layers=3, heads=2, width=96, mlp=3, init_scale=1.7)
-        model |= dict(smear=True, qk_norm=2.0, squared_relu=True)
+        model = dict(layers=4, heads=2, width=96, mlp=3, init_scale=1.7, smear=True, qk_norm=2.0)
         recipe = dict(optimizer="normuon", lr=3e-3, weight_decay=0.01, schedule="constant")
         recipe |= dict(zero_init=True, weight_average=0.99, mixed_precision=True, eval_size=1000)
         # Vanilla takes all its steps: it fits its training pairs long before it handles new ones.

@@ -2973,10 +2973,11 @@ def test_a_run_of_the_second_release_resumes_and_is_made_again(name, second_file
     train.main(SECOND["finished"][name])
     printed = capsys.readouterr()
     assert re.search("Starting at step 3.*already finished", printed.out, re.S) and not printed.err
-    train.main(f"{SECOND['unfinished'][name]} --out anew")
+    then = "--squared-relu true" * (name == "modexp")  # the one default here that has changed
+    train.main(f"{SECOND['unfinished'][name]} {then} --out anew")
     for ours in (f"{name}-cut", "anew"):
         torch.testing.assert_close(weights(ours), weights(name), rtol=0, atol=1e-4)
-    train.main(f"{SECOND['unfinished'][name]} --out other --seed 1")
+    train.main(f"{SECOND['unfinished'][name]} {then} --out other --seed 1")
     assert list(grouped(Path(name), Path("other")).values()) == [[name, "other"]]
 
 

@@ -50,13 +50,13 @@ def result(name: str) -> Result:
     return found
 
 
-def results(names: Iterable[str]) -> list[Result]:
-    """Those that have been made. A kind of run counts once it has three seeds, or all it plans."""
+def results(names: Iterable[str], least: int = 3) -> list[Result]:
+    """Those that have been made. A kind of run counts with `least` seeds, or all it plans."""
     done, found = finished(), list[Result]()
     for _, kind in groupby(names, lambda name: name.partition("-seed")[0]):
         planned = list(kind)
         made = [result(name) for name in planned if name in done]
-        found += made if len(made) >= min(3, len(planned)) else []
+        found += made if len(made) >= min(least, len(planned)) else []
     if not found:
         raise NoRuns
     return found

@@ -33,9 +33,10 @@ claim, SHORT, LONG, QUICK = PAPER.claim, CURRICULA[:3], CURRICULA[3:], ("",)
 # Reading the results -----------------------------------------------------------------------------
 
 
-def seeds(arm: str, *curricula: str) -> list[Result]:
+def seeds(arm: str, *curricula: str, least: int = 3) -> list[Result]:
     """The runs of these curricula, or of all five."""
-    return results(f"{arm}{c}-seed{seed}" for c in curricula or CURRICULA for seed in range(1, 6))
+    names = (f"{arm}{c}-seed{seed}" for c in curricula or CURRICULA for seed in range(1, 6))
+    return results([name for name in names if name in RUNS], least)
 
 
 def zero(run: Result) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 import plots
 from experiments.curricula_paper import claims as read
 from experiments.curricula_paper.claims import seeds, zero
-from experiments.curricula_paper.runs import CURRICULA, VANILLA
+from experiments.curricula_paper.runs import CURRICULA, TUNING, VANILLA
 from experiments.study import NoRuns, Result, results
 from experiments.verdicts import listed
 from plots import Panel
@@ -25,16 +25,19 @@ def made(arm: str) -> dict[str, list[Result]]:
     found = {}
     for name, curriculum in MODELS.items():
         with suppress(NoRuns):
-            found[name] = seeds(arm, curriculum)
+            found[name] = seeds(arm, curriculum, least=1)
     if not found:
         raise NoRuns
     return found
 
 
-def by_depth() -> dict[int, dict[str, list[Result]]]:
-    found = {3: made(""), 4: {name: results([f"pretrained-{c}"]) for name, c in MODELS.items()}}
-    with suppress(NoRuns):
-        found[8] = made("deep-")
+def by_depth() -> dict[str, dict[str, list[Result]]]:
+    """Each architecture's runs, without the tuning seeds."""
+    earlier = {name: results([f"pretrained-{c}"]) for name, c in MODELS.items()}
+    found = {"3, squared ReLU": made(""), "4, earlier recipe": earlier}
+    for name, arm in {"4": "four-", "8": "deep-", "8, the paper's size": "full-"}.items():
+        with suppress(NoRuns):
+            found[name] = made(arm)
     return found
 
 
@@ -51,14 +54,13 @@ def every_model() -> list[list]:
         "Swap": (lambda run: read.swap(run)["learned"], ".2f"),
         "After layer": (lambda run: read.swap(run)["layer"], ""),
     }
-    groups = by_depth()
-    groups[3] |= {
-        f"{c}, equal length": results([f"equal-{MODELS[c]}"]) for c in ("10-10-4", "vanilla")
-    }
+    groups = dict(reversed(by_depth().items()))
+    groups["4, tuning seeds"] = {"10-10-4": results(f"four-10-10-4-seed{s}" for s in TUNING)}
+    groups["3, equal length"] = {c: results([f"equal-{MODELS[c]}"]) for c in ("10-10-4", "vanilla")}
     rows = [
         [layers, name, *(listed(map(column, runs), style) for column, style in columns.values())]
-        for layers in sorted(groups, reverse=True)
-        for name, runs in groups[layers].items()
+        for layers, group in groups.items()
+        for name, runs in group.items()
     ]
     return [["Layers", "Model", *columns], *rows]
 
@@ -162,7 +164,9 @@ def depth(arm: str) -> list[Panel]:
     def panel(says: str, ylabel: str, measure: Callable, levels: dict) -> Panel:
         series = {n: [list(map(measure, g.get(n, []))) for g in groups.values()] for n in MODELS}
         panel = lines(says, "layers", ylabel, series, levels=levels, limits=(0, 1.05))
-        return panel | dict(kind="dots", xticks=list(map(str, groups)), run="")
+        return panel | dict(
+            kind="dots", xticks=[name.replace(", ", "\n") for name in groups], run=""
+        )
 
     random = max(read.swap(r)["random"] for g in groups.values() for c in g.values() for r in c)
     swap = "Does the answer follow it?", "share that follow a swap"
