@@ -51,8 +51,8 @@ for seed in SEEDS:
     RUNS[f"full-10-10-4-seed{seed}"] = dict(curriculum="10-10-4"), FULL | dict(seed=seed)
 # The default model. It had to show a probe of 0.8 and a swap of 0.3 in four of the tuning seeds.
 FOUR, TUNING = dict(layers=4, squared_relu=False), list(range(111, 116))
-for name, seed in [*(("10-10-4", seed) for seed in TUNING + SEEDS), (VANILLA, 1)]:
-    RUNS[f"four-{name}-seed{seed}"] = dict(curriculum=name), FOUR | dict(seed=seed)
+for seed in TUNING + SEEDS:
+    RUNS[f"four-10-10-4-seed{seed}"] = dict(curriculum="10-10-4"), FOUR | dict(seed=seed)
 
 
 def accuracy(output: torch.Tensor, batch: Batch, against: str = "y") -> Array:

@@ -126,12 +126,13 @@ for name in [*list(ARMS)[:10], "lin", "quad", "cube", "quad-from-lin", "cube-fro
     settings = arm.settings | PAPER | (FIFTY if "steps" in arm.settings else {})
     settings |= dict(eval_every=32) if name.startswith("graft") else {}
     count, source = 5 if isinstance(arm.task, Markov) else 3, arm.source and f"own-{arm.source}"
-    ARMS[f"own-{name}"] = Arm(arm.task, count, source, settings, arm.whole, arm.reset)
+    whole = 0 if name.startswith("three") else arm.whole  # all 262,144 updates cost too much
+    ARMS[f"own-{name}"] = Arm(arm.task, count, source, settings, whole, arm.reset)
     RUNS |= {f"own-{name}-seed{seed}": (f"own-{name}", seed) for seed in OWN_SEEDS[:count]}
 # The runs whose QK circuits are kept. Seed 11's (2, free) is the odd one, and 13's is typical.
 DRAWN = {f"{name}-seed13" for name in ("free", "three", "three-from-diag", "three-from-free")}
-DRAWN |= {f"{a}-seed11" for a in ("free", "lin", "quad", "cube", "quad-from-lin", "cube-from-lin")}
-DRAWN |= {name for name in RUNS if name.endswith("seed21") and ARMS[RUNS[name][0]].reset is None}
+for name in ("free", "lin", "quad", "cube", "quad-from-lin", "cube-from-lin"):
+    DRAWN |= {f"{name}-seed11", f"own-{name}-seed21"}
 
 
 def tested_on(task: Task) -> Task:
