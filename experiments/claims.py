@@ -37,6 +37,8 @@ def table(rows: list[list]) -> str:
 
 
 def outcome(claim: Claim, arm: str, whole: bool = False) -> str:
+    if claim.arms and arm not in claim.arms:
+        return "not tested"
     found = claim.estimate(arm)
     if not found.runs:
         return "too few runs (none yet)"

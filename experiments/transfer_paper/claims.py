@@ -152,21 +152,21 @@ def diag_twice(arm: str) -> Estimate:
     return sooner(arm, "three-from-diag", "three-from-free")
 
 
-@claim("Takeaway 2", "mean < 0")
+@claim("Takeaway 2", "mean < 0", arms=QUICK)
 def diag_ends_closer(arm: str) -> Estimate:
     """It also ends with a lower KL divergence from Eq. 3.1.
     The fine-tune from (2, diag), less that from (2, free)."""
     return less(arm, *TUNED_3, lambda run: run["final"]["kl"])
 
 
-@claim("Takeaway 2", "mean > 0")
+@claim("Takeaway 2", "mean > 0", arms=QUICK)
 def diag_ends_cleaner(arm: str) -> Estimate:
     """It also ends with a cleaner second causal matrix.
     The same, for the best head's attention on the second parent."""
     return less(arm, *TUNED_3, lambda run: on_parent(run, 1))
 
 
-@claim("Fig. 2", "each < 0.034")
+@claim("Fig. 2", "each < 0.034", arms=QUICK)
 def fine_tunes_end_well(arm: str) -> Estimate:
     """The fine-tunes from (2, diag), and then from (2, free), end about as well as scratch.
     The final loss less scratch's. The bound is a tenth of the way from chance to the ideal."""
@@ -174,7 +174,7 @@ def fine_tunes_end_well(arm: str) -> Estimate:
     return mean(np.array(each(arm, TUNED_3, gap)) - null, ".3f")
 
 
-@claim("Takeaway 1", "each > 0.25")
+@claim("Takeaway 1", "each > 0.25", arms=QUICK)
 def both_parents(arm: str) -> Estimate:
     """Both come to hold the two causal matrices of (3, diag).
     The best head's attention on the parent that gets less. Equal attention would give 0.07."""
@@ -210,7 +210,7 @@ def freezing_is_free(arm: str) -> Estimate:
     return less(arm, "frozen", "unfrozen", gap)
 
 
-@claim("Takeaway 1", "each > 0.9")
+@claim("Takeaway 1", "each > 0.9", arms=QUICK)
 def match_keeps_direction(arm: str) -> Estimate:
     """In both fine-tunes, the composed match on the first parent keeps its direction.
     Its cosine to the start. The null is scratch."""
@@ -218,7 +218,9 @@ def match_keeps_direction(arm: str) -> Estimate:
     return mean(tuned).beside(null)
 
 
-@claim("Takeaway 1; our test", "each < 0.034", "unchanged", "loss added by putting it back")
+@claim(
+    "Takeaway 1; our test", "each < 0.034", "unchanged", "loss added by putting it back", arms=QUICK
+)
 def circuit_unchanged(arm: str) -> Estimate:
     """The second layer stays unchanged in both fine-tunes.
     The rise in the loss when the source's second layer and unembedding are put back. This is

@@ -73,6 +73,17 @@ def drawn(name: str) -> list[Result]:
     return runs
 
 
+def made(arm: str, names: list[str]) -> list[str]:
+    """Those kinds of run that have results."""
+    found = []
+    for name in names:
+        with suppress(NoRuns):
+            found += [name] if seeds(arm + name) else []
+    if not found:
+        raise NoRuns
+    return found
+
+
 def fig1(arm: str) -> list[Panel]:
     def head(run: Result) -> Panel:
         best, seed = np.argmax(run["final"]["parent_attention"]), run["settings"]["recipe"]["seed"]
@@ -91,7 +102,7 @@ def fig1(arm: str) -> list[Panel]:
 def fig2_curves(arm: str) -> list[Panel]:
     def panel(key: str, ylabel: str, **more: Any) -> Panel:
         series = {
-            name: [curve(run, key) for run in seeds(arm + kind, whole=kind != "graft")]
+            name: [curve(run, key) for run in seeds(arm + kind, ARMS[arm + kind].whole > 0)]
             for name, kind in STARTS.items()
         }
         return lines(f"(3, diag): the {ylabel}", "updates", ylabel, drawn_on(series), **more)
@@ -111,15 +122,17 @@ def fig2_circuits(arm: str) -> list[Panel]:
 
 
 def fig3(arm: str) -> list[Panel]:
-    return [triangle(drawn(arm + name)[0]["QK"][0], name.replace("-", " ")) for name in MODELS]
+    circuits = {name: drawn(arm + name)[0]["QK"][0] for name in made(arm, MODELS)}
+    return [triangle(circuit, name.replace("-", " ")) for name, circuit in circuits.items()]
 
 
 def fig4(arm: str) -> list[Panel]:
     def losses(link: str, **levels: float) -> Panel:
         chance = seeds(arm + link)[0]["levels"]["chance_loss"]
+        kinds = {link: "scratch", f"{link}-from-lin": "from lin"}
         series = {
-            name: [curve(run, over=chance) for run in seeds(arm + kind)]
-            for name, kind in {"scratch": link, "from lin": f"{link}-from-lin"}.items()
+            kinds[kind]: [curve(run, over=chance) for run in seeds(arm + kind)]
+            for kind in made(arm, list(kinds))
         }
         more = dict(levels=levels, limits=(0, 1.2))
         return lines(f"{link}: the loss", "updates", "loss over E[y^2]", series, **more)
@@ -129,7 +142,7 @@ def fig4(arm: str) -> list[Panel]:
 
 
 def mlp_norm(arm: str) -> list[Panel]:
-    norms = {name.replace("-", " "): each(arm, name, lambda run: run["norm"]) for name in MODELS}
+    norms = {n.replace("-", " "): each(arm, n, lambda run: run["norm"]) for n in made(arm, MODELS)}
     says = "The second MLP's norm (Eq. C.3)"
     return [lines(says, "updates", "over a random one's", norms, span=2)]
 
