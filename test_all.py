@@ -10,7 +10,6 @@ import copy
 import csv
 import dataclasses
 import errno
-import functools
 import glob
 import importlib
 import inspect
@@ -46,7 +45,7 @@ import probe
 import tasks
 import train
 import transfer
-from experiments import claims, cohort, study, verdicts
+from experiments import claims, study, verdicts
 from experiments.curricula_paper import claims as curricula_claims
 from experiments.curricula_paper import runs as curricula
 from experiments.transfer_paper import claims as transfer_claims
@@ -3320,40 +3319,6 @@ def test_a_damaged_result_is_refused_before_any_page_is_written(damage, monkeypa
     monkeypatch.setattr(claims, "ROOT", Path("nowhere"))
     study.result.cache_clear()
     assert "lin-seed12.json" in refusal(claims.main, [])
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=cuda)])
-@pytest.mark.parametrize(
-    ("task", "settings"),
-    [
-        (Markov(n=3), dict(preset="paper", freeze="unembed")),
-        (Regression(), dict(preset="paper")),
-        (Modexp(p=11, curriculum="3-3-2"), dict(width=16, layers=2, mixed_precision=False)),
-    ],
-)
-def test_runs_trained_together_end_where_each_does_alone(task, settings, device):
-    def fit(seed, out):
-        goal = dict(train_goal="loss=1e9", stop_at_goal=seed == 1)  # so seed 1 stops early
-        how = dict(steps=20, eval_every=3, eval_size=16, batch_size=8, device="cpu") | goal
-        return functools.partial(train.fit, task, seed=seed, out=f"{out}{seed}", **settings | how)
-
-    cohort.together([fit(seed, "together") for seed in range(3)], machine.Machine(device))
-    for seed in range(3):
-        fit(seed, "alone")()
-        paths = f"alone{seed}/snapshots/step-0000000.pt", f"alone{seed}", f"together{seed}"
-        start, alone, together = (flat(weights(path)) for path in paths)
-        assert (together - alone).norm() < (1e-3 if device == "cpu" else 0.1) * (
-            alone - start
-        ).norm()
-        assert log(f"together{seed}")[-1]["step"] == (6 if seed == 1 else 20)
-
-
-@pytest.mark.slow
-def test_runs_with_different_recipes_are_not_trained_together():
-    calls = [functools.partial(train.fit, Markov(), lr=lr, steps=2) for lr in (0.1, 0.2)]
-    with pytest.raises(UserError, match=r"lr is 0\.1 there and 0\.2 here"):
-        cohort.together(calls, machine.Machine("cpu"))
 
 
 def test_the_list_of_finished_runs_is_that_of_the_results():

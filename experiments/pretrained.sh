@@ -20,6 +20,6 @@ train --curriculum 8-8-8 --steps 8500 --batch-size 96 --weight-decay 0 --out $m-
 train --curriculum 6-6-12 --steps 12000 --batch-size 96 --weight-decay 0 --out $m-6-6-12
 train --curriculum 4-4-16 --steps 27500 --batch-size 96 --weight-decay 0 --out $m-4-4-16
 
-# Vanilla with 16 hard pairs, which docs/curricula.md compares with the default recipe's.
+# Vanilla with 16 hard pairs, which docs/curricula.md compares with the three-layer model.
 train --curriculum 0-0-24 --hard-pairs 16 --out runs/pairs16
 python probe.py shots runs/pairs16 --where a=30 --size 20000 --last 1 --out runs/pairs16.png

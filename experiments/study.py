@@ -3,7 +3,7 @@
 import fnmatch
 import json
 from collections.abc import Callable, Collection, Iterable
-from functools import cache, partial
+from functools import cache
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from experiments import cohort
-from nanoicl import folder, machine
+from nanoicl import folder
 from nanoicl.flags import Parser, UserError, user_path
 
 ROOT = Path(__file__).parent.parent
@@ -67,28 +66,18 @@ def rounded(value: Any) -> Any:
     return (array.astype(float).round(4) if array.dtype.kind == "f" else array).tolist()
 
 
-def keep(make: Callable[[str, Path], Result], name: str, runs: Path, path: Path) -> None:
-    found = dict(torch=torch.__version__) | make(name, runs)
-    folder.write(path, json.dumps(found, default=rounded, separators=(",", ":")).encode())
-    with open(path.with_name("finished.txt"), "a+") as file:
-        file.seek(0)
-        file.write("" if name in file.read().split() else f"{name}\n")
-    print(f"Wrote {path}")
-
-
 def fill(argv: list[str], names: Collection[str], make: Callable[[str, Path], Result]) -> None:
     """Keep make(name, folder for runs) for each run that is asked for and has no results yet."""
     parser = Parser("Train and measure the runs that have no results yet.", "[RUN...] [flags]")
     parser.add_argument("only", nargs="*", default=["*"], help="runs, as in '*-seed1' [all]")
     parser.add_argument("--runs", type=user_path, default="runs", help="for the run folders")
-    parser.add_argument("--together", action="store_true", help="all at once, on one GPU")
-    parser.add_argument("--compile", action="store_true", help="with --together")
     args = parser.parse_args(argv)
     if odd := [pattern for pattern in args.only if not fnmatch.filter(names, pattern)]:
         raise UserError(f"{odd[0]} fits none of the runs, such as {next(iter(names))}")
-    paths = {n: RESULTS / f"{n}.json" for only in args.only for n in fnmatch.filter(names, only)}
-    calls = (partial(keep, make, n, args.runs, p) for n, p in paths.items() if not p.exists())
-    if args.together:
-        return cohort.together(list(calls), machine.Machine(compile=args.compile))
-    for call in calls:
-        call()
+    for name in [name for pattern in args.only for name in fnmatch.filter(names, pattern)]:
+        if not (path := RESULTS / f"{name}.json").exists():
+            found = dict(torch=torch.__version__) | make(name, args.runs)
+            folder.write(path, json.dumps(found, default=rounded, separators=(",", ":")).encode())
+            print(f"Wrote {path}")
+        with open(RESULTS / "finished.txt", "a") as file:
+            file.write("" if name in finished() else f"{name}\n")

@@ -35,7 +35,7 @@ def by_depth() -> dict[str, dict[str, list[Result]]]:
     """Each architecture's runs, without the tuning seeds."""
     earlier = {name: results([f"pretrained-{c}"]) for name, c in MODELS.items()}
     found = {"3, squared ReLU": made(""), "4, earlier recipe": earlier}
-    for name, arm in {"4": "four-", "8": "deep-", "8, the paper's size": "full-"}.items():
+    for name, arm in {"4": "four-", "8": "deep-"}.items():
         with suppress(NoRuns):
             found[name] = made(arm)
     return found

@@ -44,11 +44,6 @@ ORDER += [(c, seed) for seed in SEEDS for c in ("11-11-2", "8-8-8", "6-6-12")]
 for name, seed in ORDER:
     how = DEEP | dict(seed=seed, stop_at_goal=name != VANILLA)
     RUNS[f"deep-{name}-seed{seed}"] = dict(curriculum=name), how
-# The paper's own model, optimiser and batch, in bfloat16, which takes a GPU.
-FULL = dict(preset="paper", mixed_precision=True, compile=True, eval_every=1000, eval_size=1000)
-FULL |= dict(train_goal="zero_shot=0.999", stop_at_goal=True)
-for seed in SEEDS:
-    RUNS[f"full-10-10-4-seed{seed}"] = dict(curriculum="10-10-4"), FULL | dict(seed=seed)
 # The default model. It had to show a probe of 0.8 and a swap of 0.3 in four of the tuning seeds.
 FOUR, TUNING = dict(layers=4, squared_relu=False), list(range(111, 116))
 for seed in TUNING + SEEDS:
@@ -169,13 +164,12 @@ def measure(run: train.Run, task: Modexp, seed: int | None) -> dict[str, Any]:
 def make(name: str, runs: Path) -> study.Result:
     fields, settings = RUNS[name]
     task, seed = Modexp(**fields), settings["seed"] if "-seed" in name else None
-    seed = None if name.startswith(("four", "full")) else seed
+    seed = None if name.startswith("four") else seed
     if name.startswith("pretrained"):
         run = train.read(study.ROOT / "pretrained" / f"modexp-{task.curriculum}.pt")
     else:
         save = study.RESULTS / f"{name}.pt" if name == f"{task.curriculum}-seed1" else None
         run = train.fit(task, out=runs / f"modexp-{name}", save=save, **settings)
-    run.model.to(machine.device_named("auto"))
     return dict(settings=run.settings(), log=run.rows) | measure(run, task, seed)
 
 

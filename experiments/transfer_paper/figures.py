@@ -104,6 +104,7 @@ def fig2_curves(arm: str) -> list[Panel]:
         series = {
             name: [curve(run, key) for run in seeds(arm + kind, ARMS[arm + kind].whole > 0)]
             for name, kind in STARTS.items()
+            if kind in made(arm, list(STARTS.values()))
         }
         return lines(f"(3, diag): the {ylabel}", "updates", ylabel, drawn_on(series), **more)
 

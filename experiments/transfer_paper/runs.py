@@ -153,7 +153,7 @@ def trained(name: str, seed: int, runs: Path) -> Run:
     if init and arm.reset is not None:
         init = transfer.graft(init, task, reset=arm.reset)
     size, every = (500, 100) if isinstance(task, Markov) else (2000, 200)
-    settings: dict[str, Any] = dict(eval_size=size, eval_every=every, device="cpu") | arm.settings
+    settings: dict[str, Any] = dict(eval_size=size, eval_every=every) | arm.settings
     if seed not in SEEDS[: arm.whole] + OWN_SEEDS[: arm.whole]:
         # It stops after its last timing. The learning rate follows the whole run's schedule.
         chance, ideal = train.baselines(task, train.held_out(task, size)).values()
