@@ -34,7 +34,7 @@ def made(arm: str) -> dict[str, list[Result]]:
 def by_depth() -> dict[str, dict[str, list[Result]]]:
     """Each architecture's runs, without the tuning seeds."""
     earlier = {name: results([f"pretrained-{c}"]) for name, c in MODELS.items()}
-    found = {"3, squared ReLU": made(""), "4, earlier recipe": earlier}
+    found = {"3, squared ReLU": made(""), "4, old": earlier}
     for name, arm in {"4": "four-", "8": "deep-"}.items():
         with suppress(NoRuns):
             found[name] = made(arm)
@@ -164,9 +164,8 @@ def depth(arm: str) -> list[Panel]:
     def panel(says: str, ylabel: str, measure: Callable, levels: dict) -> Panel:
         series = {n: [list(map(measure, g.get(n, []))) for g in groups.values()] for n in MODELS}
         panel = lines(says, "layers", ylabel, series, levels=levels, limits=(0, 1.05))
-        return panel | dict(
-            kind="dots", xticks=[name.replace(", ", "\n") for name in groups], run=""
-        )
+        ticks = [name.removesuffix(", squared ReLU") for name in groups]
+        return panel | dict(kind="dots", xticks=ticks, run="")
 
     random = max(read.swap(r)["random"] for g in groups.values() for c in g.values() for r in c)
     swap = "Does the answer follow it?", "share that follow a swap"
