@@ -41,7 +41,7 @@ def outcome(claim: Claim, arm: str, whole: bool = False) -> str:
         return "not tested"
     found = claim.estimate(arm)
     if not found.runs:
-        return "too few runs (none yet)"
+        return "too few runs (under three seeds)"
     text = f"**{claim.verdict(found)}**: {claim.number(found.value)}"
     if whole and found.runs > 1:
         text += " ({} to {})".format(*map(claim.number, found.interval))

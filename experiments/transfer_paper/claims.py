@@ -115,7 +115,7 @@ def dummy_head(arm: str) -> Estimate:
     return mean(each(arm, "free", lambda run: min(run["silenced"], run["averaged"])), ".3f")
 
 
-@claim("Fig. 1", "each > 0.98", "near 1", "cosine")
+@claim("Fig. 1", "each > 0.98", "near 1", "median cosine")
 def graft_counts(arm: str) -> Estimate:
     """With the true causal matrix grafted in, the output is Eq. 3.1.
     Their median cosine on 2,000 sequences. The null has the wrong graph, (2, diag), grafted in."""
@@ -188,14 +188,14 @@ def graft_is_fast(arm: str) -> Estimate:
     return sooner(arm, "graft", "three-from-free")
 
 
-@claim("Takeaway 1", "mean > 1x", "it helps", "speed-up")
+@claim("Takeaway 1; our test", "mean > 1x", "it helps", "speed-up")
 def second_layer_helps(arm: str) -> Estimate:
     """The 2-gram's second layer is of use to the 3-gram.
     The updates of a graft under a random second layer and unembedding, over the graft's."""
     return sooner(arm, "graft", "graft-random")
 
 
-@claim("Takeaway 1", "mean < 0")
+@claim("Takeaway 1; our test", "mean < 0")
 def frozen_layer_helps(arm: str) -> Estimate:
     """It is of use even when it is frozen.
     The loss above the ideal, less a random second layer's, when only the first layer's OV trains
@@ -203,7 +203,7 @@ def frozen_layer_helps(arm: str) -> Estimate:
     return less(arm, "frozen", "frozen-random", gap)
 
 
-@claim("Takeaway 1", "mean < 0.034")
+@claim("Takeaway 1; our test", "mean < 0.034")
 def freezing_is_free(arm: str) -> Estimate:
     """Freezing it costs little.
     That loss, less the loss when everything trains for as long."""
@@ -336,7 +336,7 @@ def losses_drop_early(arm: str) -> Estimate:
     "Fig. 4",
     "each < 0.17",
     "under 0.17",
-    "change in its norm; our quick rate is 4 times the paper's",
+    "change in its norm, over quad and cube",
 )
 def scratch_mlp_stays(arm: str) -> Estimate:
     """From scratch, the norm of the second MLP stays near its random start.
