@@ -3,6 +3,7 @@
 import fnmatch
 import json
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from functools import cache
 from itertools import groupby
 from pathlib import Path
@@ -56,6 +57,17 @@ def results(names: Iterable[str], least: int = 3) -> list[Result]:
         planned = list(kind)
         made = [result(name) for name in planned if name in done]
         found += made if len(made) >= min(least, len(planned)) else []
+    if not found:
+        raise NoRuns
+    return found
+
+
+def available(kinds: dict[Any, str], read: Callable[[str], Any]) -> dict:
+    """read(kind) under each label, but for the kinds that have too few runs."""
+    found = {}
+    for label, kind in kinds.items():
+        with suppress(NoRuns):
+            found[label] = read(kind)
     if not found:
         raise NoRuns
     return found

@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from experiments.curricula_paper.runs import CURRICULA, RUNS, VANILLA
-from experiments.study import NoRuns, Result, results
+from experiments.study import NoRuns, Result, available, results
 from experiments.verdicts import Estimate, Paper, mean, paired, ratio, slope
 
 PAPER = Paper(
@@ -99,11 +98,8 @@ def last_block(run: Result, like: Result) -> np.ndarray:
 
 
 def trend(arm: str, curricula: list[str], measure: Callable) -> Estimate:
-    groups: dict[float, Any] = {}
-    for c in curricula:
-        with suppress(NoRuns):
-            groups[int(c.split("-")[2])] = list(map(measure, seeds(arm, c)))
-    return slope(groups)
+    by_length = {int(c.split("-")[2]): c for c in curricula}
+    return slope(available(by_length, lambda c: list(map(measure, seeds(arm, c)))))
 
 
 # Behaviour ---------------------------------------------------------------------------------------

@@ -1,7 +1,6 @@
 """The tables and figures of Curricula, from the shipped results. A figure shows one arm."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ import plots
 from experiments.curricula_paper import claims as read
 from experiments.curricula_paper.claims import seeds, zero
 from experiments.curricula_paper.runs import CURRICULA, TUNING, VANILLA
-from experiments.study import NoRuns, Result, results
+from experiments.study import NoRuns, Result, available, results
 from experiments.verdicts import listed
 from plots import Panel
 from tasks import Modexp
@@ -22,23 +21,14 @@ NAMES = dict(inner="the inner value", b="b", y="the answer")
 
 def made(arm: str) -> dict[str, list[Result]]:
     """The runs of each curriculum that has any."""
-    found = {}
-    for name, curriculum in MODELS.items():
-        with suppress(NoRuns):
-            found[name] = seeds(arm, curriculum, least=1)
-    if not found:
-        raise NoRuns
-    return found
+    return available(MODELS, lambda curriculum: seeds(arm, curriculum, least=1))
 
 
 def by_depth() -> dict[str, dict[str, list[Result]]]:
     """Each architecture's runs, without the tuning seeds."""
     earlier = {name: results([f"pretrained-{c}"]) for name, c in MODELS.items()}
     found = {"3, squared ReLU": made(""), "4, old": earlier}
-    for name, arm in {"4": "four-", "8": "deep-"}.items():
-        with suppress(NoRuns):
-            found[name] = made(arm)
-    return found
+    return found | available({"4": "four-", "8": "deep-"}, made)
 
 
 # Tables: a row of headings, and then the rows ---------------------------------------------------

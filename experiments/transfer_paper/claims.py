@@ -332,12 +332,7 @@ def losses_drop_early(arm: str) -> Estimate:
     return mean([share for link in HARD for share in budget_to(arm, link, 0.9)], ".3f")
 
 
-@claim(
-    "Fig. 4",
-    "each < 0.17",
-    "under 0.17",
-    "change in its norm, over quad and cube",
-)
+@claim("Fig. 4", "each < 0.17", "under 0.17", "change in its norm, over quad and cube")
 def scratch_mlp_stays(arm: str) -> Estimate:
     """From scratch, the norm of the second MLP stays near its random start.
     The change in Eq. C.3 as a share of that start, for quad and then cube."""

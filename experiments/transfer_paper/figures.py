@@ -9,7 +9,7 @@ import numpy as np
 import plots
 import train
 from experiments.curricula_paper.figures import drawn_on, lines
-from experiments.study import NoRuns, Result
+from experiments.study import NoRuns, Result, available
 from experiments.transfer_paper import claims as read
 from experiments.transfer_paper.claims import each, seeds
 from experiments.transfer_paper.runs import ARMS, FREE, SCALES, SHARES
@@ -22,7 +22,7 @@ STARTS = {
     "from (2, free)": "three-from-free",
     "from (2, free), grafted": "graft",
 }
-MODELS = ["lin", "quad", "cube", "quad-from-lin", "cube-from-lin"]
+MODELS = {k.replace("-", " "): k for k in ("lin", "quad", "cube", "quad-from-lin", "cube-from-lin")}
 RECIPES = {"own-": "the paper's", "paper-": "the paper's, pilot", "": "quick"}
 
 
@@ -48,10 +48,10 @@ def regressions() -> list[list]:
     }
     rows: list[list] = [["Recipe", "Model", *columns]]
     for arm, recipe in RECIPES.items():
-        for name in [name for name in MODELS if arm + name in ARMS]:
+        for name, kind in [(name, kind) for name, kind in MODELS.items() if arm + kind in ARMS]:
             with suppress(NoRuns):
-                cells = [listed(each(arm, name, f), style) for f, style in columns.values()]
-                rows.append([recipe, name.replace("-", " "), *cells])
+                cells = [listed(each(arm, kind, f), style) for f, style in columns.values()]
+                rows.append([recipe, name, *cells])
     return rows
 
 
@@ -73,17 +73,6 @@ def drawn(name: str) -> list[Result]:
     return runs
 
 
-def made(arm: str, names: list[str]) -> list[str]:
-    """Those kinds of run that have results."""
-    found = []
-    for name in names:
-        with suppress(NoRuns):
-            found += [name] if seeds(arm + name) else []
-    if not found:
-        raise NoRuns
-    return found
-
-
 def fig1(arm: str) -> list[Panel]:
     def head(run: Result) -> Panel:
         best, seed = np.argmax(run["final"]["parent_attention"]), run["settings"]["recipe"]["seed"]
@@ -100,12 +89,10 @@ def fig1(arm: str) -> list[Panel]:
 
 
 def fig2_curves(arm: str) -> list[Panel]:
+    starts = available(STARTS, lambda kind: seeds(arm + kind, whole=ARMS[arm + kind].whole > 0))
+
     def panel(key: str, ylabel: str, **more: Any) -> Panel:
-        series = {
-            name: [curve(run, key) for run in seeds(arm + kind, ARMS[arm + kind].whole > 0)]
-            for name, kind in STARTS.items()
-            if kind in made(arm, list(STARTS.values()))
-        }
+        series = {name: [curve(run, key) for run in runs] for name, runs in starts.items()}
         return lines(f"(3, diag): the {ylabel}", "updates", ylabel, drawn_on(series), **more)
 
     chance, ideal = seeds(arm + "three")[0]["levels"].values()
@@ -123,18 +110,15 @@ def fig2_circuits(arm: str) -> list[Panel]:
 
 
 def fig3(arm: str) -> list[Panel]:
-    circuits = {name: drawn(arm + name)[0]["QK"][0] for name in made(arm, MODELS)}
-    return [triangle(circuit, name.replace("-", " ")) for name, circuit in circuits.items()]
+    circuits = available(MODELS, lambda kind: drawn(arm + kind)[0]["QK"][0])
+    return [triangle(circuit, name) for name, circuit in circuits.items()]
 
 
 def fig4(arm: str) -> list[Panel]:
     def losses(link: str, **levels: float) -> Panel:
         chance = seeds(arm + link)[0]["levels"]["chance_loss"]
-        kinds = {link: "scratch", f"{link}-from-lin": "from lin"}
-        series = {
-            kinds[kind]: [curve(run, over=chance) for run in seeds(arm + kind)]
-            for kind in made(arm, list(kinds))
-        }
+        kinds = {"scratch": link, "from lin": f"{link}-from-lin"}
+        series = available(kinds, lambda kind: [curve(r, over=chance) for r in seeds(arm + kind)])
         more = dict(levels=levels, limits=(0, 1.2))
         return lines(f"{link}: the loss", "updates", "loss over E[y^2]", series, **more)
 
@@ -143,7 +127,7 @@ def fig4(arm: str) -> list[Panel]:
 
 
 def mlp_norm(arm: str) -> list[Panel]:
-    norms = {n.replace("-", " "): each(arm, n, lambda run: run["norm"]) for n in made(arm, MODELS)}
+    norms = available(MODELS, lambda kind: each(arm, kind, lambda run: run["norm"]))
     says = "The second MLP's norm (Eq. C.3)"
     return [lines(says, "updates", "over a random one's", norms, span=2)]
 
