@@ -24,6 +24,7 @@ STARTS = {
 }
 MODELS = {k.replace("-", " "): k for k in ("lin", "quad", "cube", "quad-from-lin", "cube-from-lin")}
 RECIPES = {"own-": "the paper's", "paper-": "the paper's, pilot", "": "quick"}
+RECIPES |= {f"scale{scale:g}-": f"quick, initial size {scale:g}" for scale in SCALES}
 
 
 # Tables: a row of headings, and then the rows ---------------------------------------------------
@@ -32,7 +33,7 @@ RECIPES = {"own-": "the paper's", "paper-": "the paper's, pilot", "": "quick"}
 def timings() -> list[list]:
     rows: list[list] = [["Recipe", "(3, diag)", "Seeds", *(f"Updates to {s:.0%}" for s in SHARES)]]
     for arm, recipe in RECIPES.items():
-        for name, kind in STARTS.items():
+        for name, kind in [(name, kind) for name, kind in STARTS.items() if arm + kind in ARMS]:
             with suppress(NoRuns):
                 means = [np.exp(np.log(read.updates(arm + kind, (s,))).mean()) for s in SHARES]
                 rows.append([recipe, name, len(seeds(arm + kind)), *(f"{n:,.0f}" for n in means)])
@@ -62,8 +63,9 @@ def triangle(values: Any, says: str, unit: str = "attention score") -> Panel:
     return plots.matrix("", np.where(np.tri(len(values)), values, np.nan), says, unit=unit)
 
 
-def curve(run: Result, key: str = "loss", over: float = 1) -> tuple:
-    return run["log"]["step"], np.divide(run["log"][key], over)
+def curve(run: Result, key: str = "loss", over: float = 1, until: float = np.inf) -> tuple:
+    steps = np.array(run["log"]["step"])
+    return steps[steps <= until], np.divide(run["log"][key], over)[steps <= until]
 
 
 def drawn(name: str) -> list[Result]:
@@ -92,11 +94,14 @@ def fig2_curves(arm: str) -> list[Panel]:
     starts = available(STARTS, lambda kind: seeds(arm + kind, whole=ARMS[arm + kind].whole > 0))
 
     def panel(key: str, ylabel: str, **more: Any) -> Panel:
-        series = {name: [curve(run, key) for run in runs] for name, runs in starts.items()}
+        series = {
+            name: [curve(r, key, until=80_000) for r in runs] for name, runs in starts.items()
+        }
         return lines(f"(3, diag): the {ylabel}", "updates", ylabel, drawn_on(series), **more)
 
     chance, ideal = seeds(arm + "three")[0]["levels"].values()
-    loss = panel("loss", "loss", levels=dict(chance=chance, ideal=ideal), limits=(0.72, 1.15))
+    levels = {"chance": chance, "last timing": chance - SHARES[-1] * (chance - ideal)}
+    loss = panel("loss", "loss", levels=levels | {"ideal": ideal}, limits=(0.72, 1.15))
     return [loss, panel("accuracy", "accuracy"), panel("kl", "KL to Eq. 3.1", limits=(0, 0.8))]
 
 
