@@ -116,7 +116,7 @@ def zero_shot(arm: str) -> Estimate:
 def other_a_is_easy(arm: str) -> Estimate:
     """All models, vanilla too, answer well when a is not 30.
     The last shot's accuracy. The three-layer results include the 4% of pairs that have a = 30."""
-    tests = [run["test"] for run in seeds(arm, *CURRICULA, VANILLA)]
+    tests = [run["test"] for run in seeds(arm) + seeds(arm, VANILLA)]
     return mean([test.get("other_a", test["model"])[-1] for test in tests], ".3f")
 
 
@@ -149,8 +149,9 @@ def long_block_errors_rise(arm: str) -> Estimate:
 
 @claim("Fig. 5", "each < 0.2", "they fail", "accuracy")
 def mismatch_breaks(arm: str) -> Estimate:
-    """Subtasks of another (a, b) break the three curricula with a short last block.
-    The accuracy at the last shot. The null is the same model after matching subtasks."""
+    """Subtasks of another (a, b) break a curriculum with a short last block.
+    The accuracy at the last shot, for last blocks of up to eight. The null is the same model after
+    matching subtasks."""
     runs = seeds(arm, *SHORT)
     after = {split: [run[split]["model"][-1] for run in runs] for split in ("mismatch", "test")}
     return mean(after["mismatch"]).beside(after["test"])

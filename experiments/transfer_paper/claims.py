@@ -29,8 +29,9 @@ TUNED_3, TUNED_LIN = ("three-from-diag", "three-from-free"), ("quad-from-lin", "
 
 
 def seeds(name: str, whole: bool = False) -> list[Result]:
-    """The runs of one kind, or only those that took all their updates."""
-    count = min(ARMS[name].seeds, ARMS[name].whole) if whole else ARMS[name].seeds
+    """The runs of one kind. `whole` keeps those that take all their updates, if there are any."""
+    arm = ARMS[name]
+    count = min(arm.seeds, arm.whole) if whole and arm.whole else arm.seeds
     return results(f"{name}-seed{s}" for s in (OWN_SEEDS if "own-" in name else SEEDS)[:count])
 
 
@@ -210,7 +211,10 @@ def freezing_is_free(arm: str) -> Estimate:
     return less(arm, "frozen", "unfrozen", gap)
 
 
-@claim("Takeaway 1", "each > 0.9", arms=QUICK)
+STOPPED = "it was extended to the paper's settings, whose runs are measured where they stop"
+
+
+@claim("Takeaway 1", "each > 0.9", changed=STOPPED)
 def match_keeps_direction(arm: str) -> Estimate:
     """In both fine-tunes, the composed match on the first parent keeps its direction.
     Its cosine to the start. The null is scratch."""
@@ -219,7 +223,7 @@ def match_keeps_direction(arm: str) -> Estimate:
 
 
 @claim(
-    "Takeaway 1; our test", "each < 0.034", "unchanged", "loss added by putting it back", arms=QUICK
+    "Takeaway 1; our test", "each < 0.034", "unchanged", "loss added by putting it back", STOPPED
 )
 def circuit_unchanged(arm: str) -> Estimate:
     """The second layer stays unchanged in both fine-tunes.
@@ -328,7 +332,8 @@ def fewer_examples(arm: str) -> Estimate:
 @claim("Fig. 4", "each < 0.05", "0.05")
 def losses_drop_early(arm: str) -> Estimate:
     """The losses of both fine-tunes drop within 5% of the budget.
-    The share of it after which the loss is a tenth below scratch's last, for quad and then cube."""
+    The share of it after which the loss is a tenth below scratch's last, for quad and then cube.
+    A single noisy evaluation can meet this."""
     return mean([share for link in HARD for share in budget_to(arm, link, 0.9)], ".3f")
 
 

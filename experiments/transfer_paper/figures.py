@@ -91,7 +91,7 @@ def fig1(arm: str) -> list[Panel]:
 
 
 def fig2_curves(arm: str) -> list[Panel]:
-    starts = available(STARTS, lambda kind: seeds(arm + kind, whole=ARMS[arm + kind].whole > 0))
+    starts = available(STARTS, lambda kind: seeds(arm + kind, whole=True))
 
     def panel(key: str, ylabel: str, **more: Any) -> Panel:
         series = {
