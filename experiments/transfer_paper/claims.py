@@ -36,7 +36,7 @@ def seeds(name: str, whole: bool = False) -> list[Result]:
 
 
 def each(arm: str, names: str | tuple, measure: Callable) -> list:
-    """A measure of every whole run of one kind, or of several."""
+    """A measure of each run of one kind, or of several. Whole runs are preferred, as in `seeds`."""
     kinds = [names] if isinstance(names, str) else names
     return [measure(run) for name in kinds for run in seeds(arm + name, whole=True)]
 

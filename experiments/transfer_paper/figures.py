@@ -30,13 +30,22 @@ RECIPES |= {f"scale{scale:g}-": f"quick, initial size {scale:g}" for scale in SC
 # Tables: a row of headings, and then the rows ---------------------------------------------------
 
 
+def by_recipe(kinds: dict[str, str]) -> list[tuple[str, str, str]]:
+    """A row's recipe, label and kind of run, for those of the kinds that each recipe has."""
+    return [
+        (recipe, name, arm + kind)
+        for arm, recipe in RECIPES.items()
+        for name, kind in kinds.items()
+        if arm + kind in ARMS
+    ]
+
+
 def timings() -> list[list]:
     rows: list[list] = [["Recipe", "(3, diag)", "Seeds", *(f"Updates to {s:.0%}" for s in SHARES)]]
-    for arm, recipe in RECIPES.items():
-        for name, kind in [(name, kind) for name, kind in STARTS.items() if arm + kind in ARMS]:
-            with suppress(NoRuns):
-                means = [np.exp(np.log(read.updates(arm + kind, (s,))).mean()) for s in SHARES]
-                rows.append([recipe, name, len(seeds(arm + kind)), *(f"{n:,.0f}" for n in means)])
+    for recipe, name, kind in by_recipe(STARTS):
+        with suppress(NoRuns):
+            means = [np.exp(np.log(read.updates(kind, (s,))).mean()) for s in SHARES]
+            rows.append([recipe, name, len(seeds(kind)), *(f"{n:,.0f}" for n in means)])
     return rows
 
 
@@ -48,11 +57,10 @@ def regressions() -> list[list]:
         "MLP norm over random": (lambda run: run["norm"][1][-1], ".1f"),
     }
     rows: list[list] = [["Recipe", "Model", *columns]]
-    for arm, recipe in RECIPES.items():
-        for name, kind in [(name, kind) for name, kind in MODELS.items() if arm + kind in ARMS]:
-            with suppress(NoRuns):
-                cells = [listed(each(arm, kind, f), style) for f, style in columns.values()]
-                rows.append([recipe, name, *cells])
+    for recipe, name, kind in by_recipe(MODELS):
+        with suppress(NoRuns):
+            cells = [listed(map(f, seeds(kind)), style) for f, style in columns.values()]
+            rows.append([recipe, name, *cells])
     return rows
 
 
