@@ -534,7 +534,7 @@ class Modexp(Task):
         return self.roots[(np.searchsorted(self.roots, root) + shift) % len(self.roots)]
 
     def ideal(self, batch: Batch) -> Tensor:
-        """The pairs that agree with every example so far vote. If none does, all vote again."""
+        """The pairs that agree with every example so far vote, or else with the latest one."""
         every_pair, blocks = np.array(self.pairs).T, batch.latents["block"]
         votes = np.zeros((*batch.y.shape, self.p), dtype=np.float32)
         for i, sequence in enumerate(batch.x.view(len(votes), -1, 2).tolist()):
@@ -542,7 +542,9 @@ class Modexp(Task):
             for shot, (x, y) in enumerate(sequence):
                 guess = self.answer(blocks[i, shot], voters[0], voters[1], x)
                 votes[i, shot] = np.bincount(guess, minlength=self.p) / len(guess)
-                voters = voters[:, guess == y] if votes[i, shot, y] else every_pair
+                if not votes[i, shot, y]:  # as after mismatched subtasks: start again from here
+                    voters, guess = every_pair, self.answer(blocks[i, shot], *every_pair, x)
+                voters = voters[:, guess == y] if y in guess else every_pair
         return torch.from_numpy(votes).log_()
 
     def counterfactual(self, latents: dict[str, Array]) -> Array:
