@@ -483,6 +483,19 @@ def test_modexp_ideal_against_a_vote_by_hand():
             assert ideal[shot].tolist() == pytest.approx(np.bincount(votes, None, 11) / len(votes))
 
 
+def test_modexp_ideal_learns_from_the_example_that_contradicts_the_subtasks():
+    task = Modexp(11, "4-4-2")
+    batch = task.sample(rng(), 50, "mismatch")
+    surprised = batch.take(torch.tensor(batch.latents["composed"][:, 8]) != batch.y[:, 8])
+    assert len(surprised.x) > 20
+    for (x, y, query, _), ideal in zip(
+        surprised.x[:, -4:].tolist(), task.ideal(surprised).exp(), strict=True
+    ):
+        pairs = itertools.product([2, 6, 7, 8], repeat=2)
+        votes = [pow(b, a**query, 11) for a, b in pairs if pow(b, a**x, 11) == y]
+        assert ideal[-1].tolist() == pytest.approx(np.bincount(votes, None, 11) / len(votes))
+
+
 @pytest.mark.parametrize("name", ["markov", "regression", "modexp"])
 def test_the_example_is_seeded_and_plain_ascii(name, capsys):
     texts = []
@@ -3337,6 +3350,26 @@ def test_the_hard_cases_interval_widens_when_one_pair_has_all_the_errors():
     )
     assert [even.value, lumped.value] == pytest.approx([-0.2, -0.2])
     assert even.interval[1] < 0 < lumped.interval[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "zero_shot", "errors", "label"),
+    [
+        ("long-block-recovers", 1.0, 0, "replicates"),
+        ("long-block-recovers", 0.1, 0, "does not replicate here"),  # it has only one strategy
+        ("vanilla-levels-off", 0, 200, "replicates"),
+        ("vanilla-levels-off", 0, 1, "does not replicate here"),  # level, but with no failure
+    ],
+)
+def test_a_rule_is_not_met_without_the_papers_effect(name, zero_shot, errors, label, monkeypatch):
+    run = dict(
+        test=dict(model=[zero_shot] * 24),
+        mismatch=dict(model=[0.0] * 23 + [0.5]),
+        hard=dict(errors=[[errors] * 24], answers=[[1000] * 24]),
+    )
+    monkeypatch.setattr(curricula_claims, "seeds", lambda *_: [run] * 3)
+    claim = curricula_claims.PAPER.claims[name]
+    assert claim.verdict(claim.estimate("")) == label
 
 
 def test_a_swaps_layer_is_chosen_on_other_pairs_than_score_it(monkeypatch):

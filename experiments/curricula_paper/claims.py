@@ -15,7 +15,11 @@ PAPER = Paper(
     {
         "Does a model compose a^x and b^x zero-shot?": ["zero-shot", "other-a-is-easy"],
         "Does a curriculum help with the hardest a?": ["fewer-hard-errors", "vanilla-levels-off"],
-        "Can a^x be read from the model?": ["inner-is-readable", "inner-beats-vanilla"],
+        "Can a^x be read from the model?": [
+            "inner-is-readable",
+            "inner-beats-vanilla",
+            "b-is-readable",
+        ],
         "Does the answer follow that a^x?": ["swap-redirects", "mismatch-breaks"],
         "Does a long last block teach a second strategy?": [
             "long-block-recovers",
@@ -128,13 +132,16 @@ def fewer_hard_errors(arm: str) -> Estimate:
     return less_vanilla(seeds(arm), seeds(arm, VANILLA), last_block)
 
 
-@claim("Fig. 3", "each > 0", "levels off", "late error rate less half the early one")
+FLOOR = "the 0.02 was added after one eight-layer seed, and before the others"
+
+
+@claim("Fig. 3", "each > 0", "levels off", "late error rate less its bound", changed=FLOOR)
 def vanilla_levels_off(arm: str) -> Estimate:
-    """Vanilla's errors on a = 30 level off early in the context.
-    The error rate in shots 20 to 23, less half of that in shots 8 to 11."""
+    """Vanilla's errors on a = 30 level off early in the context, clearly above zero.
+    The error rate in shots 20 to 23, less half of that in shots 8 to 11, or 0.02 if it is more."""
 
     def rates(run: Result) -> tuple:
-        return hard(run, slice(20, 24)).mean(), hard(run, slice(8, 12)).mean() / 2
+        return hard(run, slice(20, 24)).mean(), max(hard(run, slice(8, 12)).mean() / 2, 0.02)
 
     return two(seeds(arm, VANILLA), rates)
 
@@ -157,18 +164,26 @@ def mismatch_breaks(arm: str) -> Estimate:
     return mean(after["mismatch"]).beside(after["test"])
 
 
-@claim("Fig. 5", "each > 0.1", "it recovers", "accuracy regained after wrong subtasks")
-def long_block_recovers(arm: str) -> Estimate:
-    """4-4-16 recovers from subtasks of another (a, b).
-    Its accuracy at the last shot, less that of the zero-shot answer, which can only be a guess."""
-    return two(seeds(arm, "4-4-16"), lambda run: np.take(run["mismatch"]["model"], [23, 8]))
+BOTH = "composing was made a condition, before any eight-layer 4-4-16 ran"
 
 
-@claim("Sec. 3.3", "mean > 0")
+@claim("Fig. 5", "each > 0.1", "it recovers", "accuracy regained after wrong subtasks", BOTH)
+def long_block_recovers(arm: str, shot: int = 23) -> Estimate:
+    """4-4-16 composes, and also recovers from subtasks of another (a, b).
+    Its accuracy at the last shot, less that of the zero-shot answer, which can only be a guess.
+    A model that fails the claim zero-shot lacks the first strategy, and scores 0 at both."""
+
+    def ends(run: Result) -> np.ndarray:
+        return np.take(run["mismatch"]["model"], [shot, 8]) * (run["test"]["model"][8] > 0.95)
+
+    return two(seeds(arm, "4-4-16"), ends)
+
+
+@claim("Sec. 3.3", "mean > 0", changed=BOTH)
 def recovery_starts_at_once(arm: str) -> Estimate:
     """It begins to recover after one example.
     The same, at the shot after the zero-shot answer."""
-    return two(seeds(arm, "4-4-16"), lambda run: np.take(run["mismatch"]["model"], [9, 8]))
+    return long_block_recovers(arm, 9)
 
 
 @claim("our test", "mean < 0", changed="each group of a slope was given its own variance")
@@ -191,6 +206,13 @@ def inner_is_readable(arm: str) -> Estimate:
     return mean(list(map(decoded, runs))).beside([runs[0]["probes"]["x_and_a"]])
 
 
+@claim("Figs. 4, 15", "each > 0.6", "high", "probe accuracy", changed="it was added")
+def b_is_readable(arm: str) -> Estimate:
+    """A probe reads b there too.
+    The best layer's accuracy, with the same bound. Its nulls are in the last table."""
+    return mean([decoded(run, "b") for run in seeds(arm)])
+
+
 def beats_vanilla(arm: str, latent: str, shot: int = 0, among: list = CURRICULA) -> Estimate:
     def read(run: Result, like: Result) -> float:
         return decoded(run, latent, shot or zero(like))
@@ -198,21 +220,24 @@ def beats_vanilla(arm: str, latent: str, shot: int = 0, among: list = CURRICULA)
     return less_vanilla(seeds(arm, *among), seeds(arm, VANILLA), read)
 
 
-@claim("Figs. 1c, 4, 14", "mean > 0", "higher", "probe accuracy less vanilla's")
+@claim("Figs. 1c, 4", "mean > 0", "higher", "probe accuracy less vanilla's")
 def inner_beats_vanilla(arm: str) -> Estimate:
     """It reads the inner value better than in vanilla.
     That accuracy, less vanilla's at the same shot."""
     return beats_vanilla(arm, "inner")
 
 
-@claim("Figs. 1c, 4, 14", "mean > 0", "higher")
+@claim("Figs. 1c, 4", "mean > 0", "higher")
 def b_beats_vanilla(arm: str) -> Estimate:
     """It reads b better than in vanilla.
     The same, for b."""
     return beats_vanilla(arm, "b")
 
 
-@claim("Fig. 4", "each > 0", "layers 5 and 6 of 8")
+MARGIN = "its bound was 0, which noise could meet"
+
+
+@claim("Fig. 4", "each > 0.05", "layers 5 and 6 of 8", changed=MARGIN)
 def inner_peaks_early(arm: str, latent: str = "inner") -> Estimate:
     """The inner value is read best before the last layer.
     At the zero-shot answer, the best earlier layer's accuracy less the last layer's."""
@@ -266,7 +291,8 @@ def long_block_fades(arm: str) -> Estimate:
 @claim("Fig. 6", "mean < 0.1", changed=FALL)
 def long_block_like_vanilla(arm: str) -> Estimate:
     """At their last shot, it reads no better than in vanilla.
-    The best layer's probe accuracy, less vanilla's. This is no sign of a fall if it began low."""
+    The best layer's probe accuracy, less vanilla's. This is no sign of a fall if it began low, or
+    if the model never learned to compose."""
     return beats_vanilla(arm, "inner", 23, LONG)
 
 
@@ -280,17 +306,17 @@ def short_block_reads_more(arm: str) -> Estimate:
 @claim(
     "Fig. 6",
     "mean < 0",
-    "a steady change",
+    "more, by degrees",
     "slope of the probe",
     changed="it was split from the claim before",
 )
 def graded_strategy(arm: str) -> Estimate:
-    """The inner value's probe changes by degrees, even among the three short last blocks.
-    The same slope among those three. A single jump would give the slope over all five."""
+    """Even among the three short last blocks, a shorter one holds more of the inner value.
+    The same slope among those three. It cannot tell the paper's steady change from one step."""
     return trend(arm, SHORT, lambda run: decoded(run, shot=23))
 
 
-@claim("Fig. 4", "each > 0")
+@claim("Fig. 4", "each > 0.05", changed=MARGIN)
 def b_peaks_early(arm: str) -> Estimate:
     """b too is read best before the last layer.
     As for the inner value."""
@@ -355,8 +381,8 @@ def long_block_first(arm: str) -> Estimate:
 
 @claim("Fig. 7a", "mean > 1x")
 def zero_shot_last(arm: str) -> Estimate:
-    """4-4-16 learns its zero-shot answer after its subtasks.
-    That answer's updates, over the subtasks'."""
+    """4-4-16 does not learn its zero-shot answer until after its subtasks.
+    That answer's updates, over the subtasks'. A model that never learns it meets this too."""
     return two(seeds(arm, "4-4-16"), lambda run: (learned(run, 8), learned(run)), ratio)
 
 
@@ -370,8 +396,9 @@ def answer_before_subtasks(arm: str) -> Estimate:
 
 @claim("Figs. 7b, 20, 21", "each > 0.1")
 def inner_after_subtasks(arm: str) -> Estimate:
-    """The inner value appears after the subtasks are learned.
-    Its probe at the zero-shot answer in the final model, less that in the same early snapshot."""
+    """The inner value's probe rises after the subtasks are learned.
+    At the zero-shot answer, the final model's less the same early snapshot's. It may have begun to
+    rise before, and may end no higher than the null of inner-is-readable."""
     runs = seeds(arm, "10-10-4", "4-4-16")
     return two(runs, lambda run: (run["along"][-1]["inner"][0], early(run)["inner"][0]))
 

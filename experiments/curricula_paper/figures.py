@@ -15,6 +15,7 @@ from plots import Panel
 from tasks import Modexp
 
 MODELS = {name: name for name in CURRICULA} | {"vanilla": VANILLA}
+COLOURS = dict(zip(MODELS, np.take(plots.COLOURS, [2, 0, 3, 4, 5, 1]).tolist(), strict=True))
 SHOTS, BLOCKS = np.arange(24), Modexp.block_names
 NAMES = dict(inner="the inner value", b="b", y="the answer")
 
@@ -73,6 +74,7 @@ def nulls() -> list[list]:
 
 
 def lines(says: str, xlabel: str, ylabel: str, series: dict, **more: Any) -> Panel:
+    more["styles"] = {name: dict(color=COLOURS[name]) for name in series if name in MODELS}
     return dict(kind="lines", says=says, xlabel=xlabel, ylabel=ylabel, series=series, **more)
 
 
