@@ -8,7 +8,7 @@ import numpy as np
 
 from experiments.curricula_paper.runs import CURRICULA, RUNS, VANILLA
 from experiments.study import NoRuns, Result, available, results
-from experiments.verdicts import Estimate, Paper, mean, paired, ratio, slope
+from experiments.verdicts import Estimate, Paper, listed, mean, paired, ratio, slope
 
 PAPER = Paper(
     {"deep-": "Eight layers", "": "Three layers"},
@@ -206,7 +206,10 @@ def inner_is_readable(arm: str) -> Estimate:
     return mean(list(map(decoded, runs))).beside([runs[0]["probes"]["x_and_a"]])
 
 
-@claim("Figs. 4, 15", "each > 0.6", "high", "probe accuracy", changed="it was added")
+SEEN = "after three eight-layer 10-10-4 models were seen"
+
+
+@claim("Figs. 4, 15", "each > 0.6", "high", "probe accuracy", changed=f"it was added {SEEN}")
 def b_is_readable(arm: str) -> Estimate:
     """A probe reads b there too.
     The best layer's accuracy, with the same bound. Its nulls are in the last table."""
@@ -234,7 +237,7 @@ def b_beats_vanilla(arm: str) -> Estimate:
     return beats_vanilla(arm, "b")
 
 
-MARGIN = "its bound was 0, which noise could meet"
+MARGIN = f"its bound of 0, which noise could meet, was raised {SEEN}"
 
 
 @claim("Fig. 4", "each > 0.05", "layers 5 and 6 of 8", changed=MARGIN)
@@ -403,11 +406,16 @@ def inner_after_subtasks(arm: str) -> Estimate:
     return two(runs, lambda run: (run["along"][-1]["inner"][0], early(run)["inner"][0]))
 
 
-@claim("Fig. 8", "mean > 1x", changed="it took shot 2, which vanilla never learns and 8-8-8 ties")
+SHOT_2 = "it took shot 2, which with three layers vanilla never learns and 8-8-8 ties"
+
+
+@claim("Fig. 8", "mean > 1x", changed=SHOT_2)
 def later_shots_sooner(arm: str) -> Estimate:
     """Vanilla learns its later shots sooner.
-    The updates for shot 8, over those for shot 23."""
-    return two(seeds(arm, VANILLA), lambda run: (learned(run, 8), learned(run, 23)), ratio)
+    The updates for shot 8, over those for shot 23. Shot 2 comes far later, if at all."""
+    second, eighth, last = ([learned(run, s) for run in seeds(arm, VANILLA)] for s in (2, 8, 23))
+    found = ratio(eighth, last)
+    return replace(found, each=f"{found.each}, where shot 2 has {listed(second, ',')}")
 
 
 # Other splits and primes, with one seed ----------------------------------------------------------

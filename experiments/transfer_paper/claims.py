@@ -211,7 +211,7 @@ def freezing_is_free(arm: str) -> Estimate:
     return less(arm, "frozen", "unfrozen", gap)
 
 
-STOPPED = "it was extended to the paper's settings, whose runs are measured where they stop"
+STOPPED = "it was extended to the paper's settings after most of those runs, measured at their stop"
 
 
 @claim("Takeaway 1", "each > 0.9", changed=STOPPED)
