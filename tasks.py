@@ -543,7 +543,8 @@ class Modexp(Task):
                 guess = self.answer(blocks[i, shot], voters[0], voters[1], x)
                 votes[i, shot] = np.bincount(guess, minlength=self.p) / len(guess)
                 if not votes[i, shot, y]:  # as after mismatched subtasks: start again from here
-                    voters, guess = every_pair, self.answer(blocks[i, shot], *every_pair, x)
+                    voters = every_pair
+                    guess = self.answer(blocks[i, shot], voters[0], voters[1], x)
                 voters = voters[:, guess == y] if y in guess else every_pair
         return torch.from_numpy(votes).log_()
 
