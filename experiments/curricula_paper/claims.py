@@ -174,7 +174,8 @@ def long_block_recovers(arm: str, shot: int = 23) -> Estimate:
     A model that fails the claim zero-shot lacks the first strategy, and scores 0 at both."""
 
     def ends(run: Result) -> np.ndarray:
-        return np.take(run["mismatch"]["model"], [shot, 8]) * (run["test"]["model"][8] > 0.95)
+        composes = PAPER.claims["zero-shot"].meets(run["test"]["model"][8])
+        return np.take(run["mismatch"]["model"], [shot, 8]) * composes
 
     return two(seeds(arm, "4-4-16"), ends)
 
@@ -212,7 +213,7 @@ SEEN = "after three eight-layer 10-10-4 models were seen"
 @claim("Figs. 4, 15", "each > 0.6", "high", "probe accuracy", changed=f"it was added {SEEN}")
 def b_is_readable(arm: str) -> Estimate:
     """A probe reads b there too.
-    The best layer's accuracy, with the same bound. Its nulls are in the last table."""
+    The best layer's accuracy, with the same bound. Its nulls are in the table of nulls."""
     return mean([decoded(run, "b") for run in seeds(arm)])
 
 
@@ -226,7 +227,7 @@ def beats_vanilla(arm: str, latent: str, shot: int = 0, among: list = CURRICULA)
 @claim("Figs. 1c, 4", "mean > 0", "higher", "probe accuracy less vanilla's")
 def inner_beats_vanilla(arm: str) -> Estimate:
     """It reads the inner value better than in vanilla.
-    That accuracy, less vanilla's at the same shot."""
+    The best layer's accuracy, less vanilla's at the same shot."""
     return beats_vanilla(arm, "inner")
 
 
