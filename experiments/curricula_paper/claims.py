@@ -287,14 +287,15 @@ def heads_fetch_subtasks(arm: str) -> Estimate:
 
 @claim("Figs. 6, 17", "mean > 0")
 def long_block_fades(arm: str) -> Estimate:
-    """In the two long last blocks, the inner value fades after the zero-shot answer.
-    The best layer's probe accuracy there, less that at the last shot."""
+    """In a long last block, the inner value fades after the zero-shot answer.
+    The best layer's probe accuracy there, less that at the last shot. Long means 12 or 16 shots.
+    A probe that began low can meet this with a small fall."""
     return two(seeds(arm, *LONG), lambda run: (decoded(run), decoded(run, shot=23)))
 
 
 @claim("Fig. 6", "mean < 0.1", changed=FALL)
 def long_block_like_vanilla(arm: str) -> Estimate:
-    """At their last shot, it reads no better than in vanilla.
+    """At its last shot, it reads no better than in vanilla.
     The best layer's probe accuracy, less vanilla's. This is no sign of a fall if it began low, or
     if the model never learned to compose."""
     return beats_vanilla(arm, "inner", 23, LONG)
@@ -329,7 +330,7 @@ def b_peaks_early(arm: str) -> Estimate:
 
 @claim("Figs. 6, 17", "mean > 0")
 def b_fades(arm: str) -> Estimate:
-    """In the two long last blocks, b too fades after the zero-shot answer.
+    """In a long last block, b too fades after the zero-shot answer.
     As for the inner value."""
     return two(seeds(arm, *LONG), lambda run: (decoded(run, "b"), decoded(run, "b", 23)))
 
