@@ -1,13 +1,12 @@
 """The claims of Curricula. Each function's docstring is the claim, and then its method."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
 from experiments.curricula_paper.runs import CURRICULA, RUNS, VANILLA
-from experiments.study import NoRuns, Result, available, results
+from experiments.study import Result, available, results
 from experiments.verdicts import Estimate, Paper, listed, mean, paired, ratio, slope
 
 PAPER = Paper(
@@ -244,9 +243,14 @@ MARGIN = f"its bound of 0, which noise could meet, was raised {SEEN}"
 @claim("Fig. 4", "each > 0.05", "layers 5 and 6 of 8", changed=MARGIN)
 def inner_peaks_early(arm: str, latent: str = "inner") -> Estimate:
     """The inner value is read best before the last layer.
-    At the zero-shot answer, the best earlier layer's accuracy less the last layer's."""
-    scores = np.array([by_layer(run, latent, zero(run)) for run in seeds(arm)])
-    return paired(scores[:, :-1].max(1), scores[:, -1])
+    At the zero-shot answer, the best earlier layer's accuracy less the last layer's. A model that
+    hardly holds the value can meet this, so the null is the same difference in vanilla."""
+
+    def peak(run: Result) -> tuple:
+        *earlier, last = by_layer(run, latent, zero(run))
+        return max(earlier), last
+
+    return two(seeds(arm), peak).beside(two(seeds(arm, VANILLA), peak).values)
 
 
 FALL = 'it said that they "fall" to that level'
@@ -267,9 +271,7 @@ def swap_redirects(arm: str) -> Estimate:
     score it. The three-layer models were measured after layer 1 alone. A stricter null is the
     learned share in vanilla."""
     found = two(seeds(arm), lambda run: (swap(run)["learned"], swap(run)["random"]))
-    with suppress(NoRuns):
-        found = found.beside([swap(run)["learned"] for run in seeds(arm, VANILLA)])
-    return found
+    return found.beside([swap(run)["learned"] for run in seeds(arm, VANILLA)])
 
 
 @claim("Fig. 16", "mean > 0")
@@ -394,7 +396,8 @@ def zero_shot_last(arm: str) -> Estimate:
 @claim("Figs. 7b, 19", "mean > 0")
 def answer_before_subtasks(arm: str) -> Estimate:
     """Before the subtasks are learned, 4-4-16 holds its last answer better than 10-10-4.
-    The best layer's probe for y in the last snapshot before them, less that of 10-10-4."""
+    The best layer's probe for y in the last snapshot before them, less that of 10-10-4. That
+    snapshot can be about 1,000 updates too early, and catch a model still learning the answer."""
     long, short = ([early(run)["y"][1] for run in seeds(arm, c)] for c in ("4-4-16", "10-10-4"))
     return mean(long) - mean(short)
 
