@@ -40,7 +40,7 @@ RUNS |= {f"pretrained-{name}": (dict(curriculum=name), {}) for name in [*CURRICU
 DEEP = dict(layers=8, squared_relu=False, steps=16_000)
 ORDER = [(c, seed) for seed in SEEDS for c in ("10-10-4", VANILLA)] + [("4-4-16", s) for s in SEEDS]
 ORDER += [(c, seed) for seed in (4, 5) for c in ("10-10-4", VANILLA)]
-ORDER += [(c, seed) for seed in SEEDS for c in ("11-11-2", "8-8-8", "6-6-12")]
+ORDER += [(c, seed) for c in ("6-6-12", "8-8-8", "11-11-2") for seed in SEEDS]
 for name, seed in ORDER:
     how = DEEP | dict(seed=seed, stop_at_goal=name != VANILLA)
     RUNS[f"deep-{name}-seed{seed}"] = dict(curriculum=name), how
