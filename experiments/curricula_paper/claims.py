@@ -244,7 +244,8 @@ MARGIN = f"its bound of 0, which noise could meet, was raised {SEEN}"
 def inner_peaks_early(arm: str, latent: str = "inner") -> Estimate:
     """The inner value is read best before the last layer.
     At the zero-shot answer, the best earlier layer's accuracy less the last layer's. A model that
-    hardly holds the value can meet this, so the null is the same difference in vanilla."""
+    hardly holds the value can meet this, so the null is the same difference in vanilla. Most
+    vanilla models meet the rule too, so the verdict alone does not set a curriculum apart."""
 
     def peak(run: Result) -> tuple:
         *earlier, last = by_layer(run, latent, zero(run))
