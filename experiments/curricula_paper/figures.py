@@ -153,9 +153,10 @@ def depth(arm: str) -> list[Panel]:
         raise NoRuns
     groups, nulls = by_depth(), {"x and a alone": seeds("")[0]["probes"]["x_and_a"]}
 
-    def panel(says: str, ylabel: str, measure: Callable, levels: dict) -> Panel:
+    def panel(says: str, ylabel: str, measure: Callable, null: dict) -> Panel:
         series = {n: [list(map(measure, g.get(n, []))) for g in groups.values()] for n in MODELS}
-        panel = lines(says, "layers", ylabel, series, levels=levels, limits=(0, 1.05))
+        series |= {name: [[level]] * len(groups) for name, level in null.items()}
+        panel = lines(says, "layers", ylabel, series, references=list(null), limits=(0, 1.05))
         ticks = [name.removesuffix(", squared ReLU") for name in groups]
         return panel | dict(kind="dots", xticks=ticks, run="")
 
