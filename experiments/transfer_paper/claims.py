@@ -108,11 +108,11 @@ def parent_head(arm: str) -> Estimate:
     return mean(each(arm, "free", on_parent))
 
 
-@claim("Fig. 1", "each < 0.02")
+@claim("Fig. 1; our test", "each < 0.02")
 def dummy_head(arm: str) -> Estimate:
-    """The other head is a dummy.
+    """The other head can be removed.
     The rise in the loss when it is silenced or held at its mean, whichever is less. The whole way
-    from chance to the ideal loss is 0.5."""
+    from chance to the ideal loss is 0.5. The paper says only that its QK circuit is a dummy."""
     return mean(each(arm, "free", lambda run: min(run["silenced"], run["averaged"])), ".3f")
 
 
@@ -207,7 +207,7 @@ def frozen_layer_helps(arm: str) -> Estimate:
 @claim("Takeaway 1; our test", "mean < 0.034")
 def freezing_is_free(arm: str) -> Estimate:
     """Freezing it costs little.
-    That loss, less the loss when everything trains for as long."""
+    That loss, less the loss when everything trains for as long, the grafted QK included."""
     return less(arm, "frozen", "unfrozen", gap)
 
 
