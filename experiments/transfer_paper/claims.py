@@ -325,7 +325,8 @@ def lin_unlocks_cube(arm: str) -> Estimate:
 def fewer_examples(arm: str) -> Estimate:
     """After lin, quad needs 90% fewer examples.
     The share of the budget after which the fine-tune has the loss that scratch ends with. As in
-    the paper, the source's own examples are not counted."""
+    the paper, the source's own examples are not counted. On its settings, the first evaluation
+    after the start is at 0.004 of the budget, so a share that small is a bound."""
     return mean(budget_to(arm, "quad", 1), ".3f")
 
 
