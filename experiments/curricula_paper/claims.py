@@ -115,7 +115,7 @@ def zero_shot(arm: str) -> Estimate:
     return mean([run["test"]["model"][zero(run)] for run in seeds(arm)], ".3f")
 
 
-@claim("Fig. 3, bottom", "each > 0.95", "few errors", "accuracy")
+@claim("Fig. 3, bottom", "each > 0.95", "few errors", "accuracy", "it was first scored on every a")
 def other_a_is_easy(arm: str) -> Estimate:
     """All models, vanilla too, answer well when a is not 30.
     The last shot's accuracy. The three-layer results include the 4% of pairs that have a = 30."""
@@ -403,7 +403,7 @@ def answer_before_subtasks(arm: str) -> Estimate:
     return mean(long) - mean(short)
 
 
-@claim("Figs. 7b, 20, 21", "each > 0.1")
+@claim("Figs. 7b, 20, 21", "each > 0.1", changed=f'it said "appears", and was reworded {SEEN}')
 def inner_after_subtasks(arm: str) -> Estimate:
     """The inner value's probe rises after the subtasks are learned.
     At the zero-shot answer, the final model's less the same early snapshot's. It may have begun to

@@ -172,15 +172,19 @@ def strategy(arm: str) -> list[Panel]:
     def mismatch(run: Result) -> tuple:
         return SHOTS[: 24 - zero(run)], run["mismatch"]["model"][zero(run) :]
 
-    def probes(run: Result) -> tuple:
-        shots = [shot for shot in run["probes"]["shots"] if shot >= first(run)]
-        return shots, [read.decoded(run, shot=shot) for shot in shots]
+    def probes(title: str, latent: str) -> Panel:
+        def curve(run: Result) -> tuple:
+            shots = [shot for shot in run["probes"]["shots"] if shot >= first(run)]
+            return shots, [read.decoded(run, latent, shot) for shot in shots]
+
+        return lines(title, "shot", "the best layer's probe", curves(arm, curve))
 
     after = curves(arm, mismatch, "mismatch")
     after["ideal"] = [(SHOTS[:16], seeds("", "4-4-16")[0]["mismatch"]["ideal"][8:])]
     return [
         lines("After mismatched subtasks", "examples of b^(a^x) seen", "accuracy", after),
-        lines("Reading the inner value", "shot", "the best layer's probe", curves(arm, probes)),
+        probes("Reading the inner value", "inner"),
+        probes("Reading b", "b"),
     ]
 
 

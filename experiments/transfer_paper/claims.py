@@ -16,7 +16,10 @@ PAPER = Paper(
         "Do 2-grams speed up 3-grams?": ["right-parent-helps", "wrong-parent-helps", "diag-twice"],
         "Is the circuit reused?": ["graft-is-fast", "second-layer-helps", "circuit-unchanged"],
         "Does linear regression build a copying head?": ["lin-copies", "scratch-cannot-copy"],
-        "Does it unlock quadratic regression?": ["lin-unlocks-quad", "lin-unlocks-cube"],
+        "Does linear regression unlock quadratic regression?": [
+            "lin-unlocks-quad",
+            "lin-unlocks-cube",
+        ],
         "From scratch, does the MLP stay put?": ["scratch-mlp-stays", "fine-tuned-mlp-moves"],
     },
     RUNS,
@@ -217,7 +220,8 @@ STOPPED = "it was extended to the paper's settings after most of those runs, mea
 @claim("Takeaway 1", "each > 0.9", changed=STOPPED)
 def match_keeps_direction(arm: str) -> Estimate:
     """In both fine-tunes, the composed match on the first parent keeps its direction.
-    Its cosine to the start. The null is scratch."""
+    Its cosine to the start. The null is scratch, against its own random start. Any working
+    induction circuit has about this direction, so the cosine cannot tell reuse from relearning."""
     tuned, null = (each(arm, k, lambda run: run["match_cosine"]) for k in (TUNED_3, "three"))
     return mean(tuned).beside(null)
 
