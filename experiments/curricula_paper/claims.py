@@ -418,7 +418,8 @@ SHOT_2 = "it took shot 2, which with three layers vanilla never learns and 8-8-8
 @claim("Fig. 8", "mean > 1x", changed=SHOT_2)
 def later_shots_sooner(arm: str) -> Estimate:
     """Vanilla learns its later shots sooner.
-    The updates for shot 8, over those for shot 23. Shot 2 comes far later, if at all."""
+    The updates for shot 8, over those for shot 23. Shot 2 comes far later, if at all. The paper
+    says this of the losses of 8-8-8, but ours get their composite shots half right together."""
     second, eighth, last = ([learned(run, s) for run in seeds(arm, VANILLA)] for s in (2, 8, 23))
     found = ratio(eighth, last)
     return replace(found, each=f"{found.each}, where shot 2 has {listed(second, ',')}")
