@@ -270,7 +270,8 @@ def swap_redirects(arm: str) -> Estimate:
     The share of answers that follow a donor's inner value when 32 learned directions are swapped
     in, less the share for 32 random ones. Training pairs choose the layer, and held-out pairs
     score it. The three-layer models were measured after layer 1 alone. A stricter null is the
-    learned share in vanilla."""
+    learned share in vanilla. Directions that carry a and x uncombined would pass too, so only the
+    probe shows that they are combined."""
     found = two(seeds(arm), lambda run: (swap(run)["learned"], swap(run)["random"]))
     return found.beside([swap(run)["learned"] for run in seeds(arm, VANILLA)])
 
