@@ -14,7 +14,11 @@ PAPER = Paper(
     {
         "Does a 2-gram model build an induction circuit?": ["parent-head", "graft-counts"],
         "Do 2-grams speed up 3-grams?": ["right-parent-helps", "wrong-parent-helps", "diag-twice"],
-        "Is the circuit reused?": ["graft-is-fast", "second-layer-helps", "circuit-unchanged"],
+        "Is the circuit reused, by the paper's test?": [
+            "graft-is-fast",
+            "second-layer-helps",
+            "circuit-unchanged",
+        ],
         "Does linear regression build a copying head?": ["lin-copies", "scratch-cannot-copy"],
         "Does linear regression unlock quadratic regression?": [
             "lin-unlocks-quad",
