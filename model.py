@@ -27,17 +27,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, einsum, nn
 
-from nanoicl import checks, keep_released_names
-from nanoicl.flags import flag, not_a_flag
-
 # A hook is called as hook(layer, site, value) and may return another value to go on with, so the
 # same few lines can record, silence or patch. The sites of a layer, in order:
 #     "pattern"  (B, H, T, S)     where each head attends
-#     "z"        (B, H, T, E)     what each head has gathered
+#     "z"        (B, H, T, E)     what each head has gathered. In a onehot model, the stream itself.
 #     "mlp"      (B, T, hidden)   the neurons, after the ReLU
 #     "resid"    (B, T, D)        the residual stream as it leaves the layer
-# train.evaluate shows a hook all T positions. Under model(x, at), the last layer has only A.
 Hook = Callable[[int, str, Tensor], Any]
+Hooks = Hook | list[Hook]  # several are applied in turn
 Positions = Tensor | slice
 EVERYWHERE = slice(None)
 
@@ -46,24 +43,44 @@ def no_hook(layer: int, site: str, value: Tensor) -> Tensor:
     return value
 
 
+@dataclass
+class HookAt:
+    """A hook for one layer and site, as in HookAt(0, "z", lambda z: z / 2). It must be reached."""
+
+    layer: int
+    site: str
+    change: Callable[[Tensor], Any]
+
+    def __call__(self, layer: int, site: str, value: Tensor) -> Any:
+        return self.change(value) if (layer, site) == (self.layer, self.site) else value
+
+
+class Misfit(ValueError):
+    """A setting, an input or a hook does not fit the model."""
+
+
 @dataclass(frozen=True)
 class Config:
     """The model. A field that you add here becomes a flag of train.py."""
 
-    arch: str = flag("standard", "Transfer's model, or Curricula's", choices="onehot standard")
-    d_in: int = not_a_flag(3)  # size of the vocabulary, or of an input vector
-    d_out: int = not_a_flag(3)
-    positions: int = not_a_flag(44)  # the longest input. These three are a task's `shape`.
-    layers: int = flag(2, "blocks", 1, 128)
-    heads: int = flag(2, "attention heads in a block", 1, 128)
-    width: int = flag(0, "residual width of a standard model; 0 for 32 a head", 0, 4096)
-    mlp: int = flag(0, "MLP width over residual width; 0 for none", 0, 64)
-    init_scale: float = flag(1.0, "multiplies the random initial matrices", 1e-6, 100)
+    arch: str = "standard"  # onehot, as in Transfer, or standard, as in Curricula
+    d_in: int = 3  # size of the vocabulary, or of an input vector
+    d_out: int = 3
+    positions: int = 44  # the longest input. These three are a task's `shape`.
+    layers: int = 2  # blocks
+    heads: int = 2  # attention heads in a block
+    width: int = 0  # residual width of a standard model; 0 for 32 a head
+    mlp: int = 0  # MLP width over residual width; 0 for none
+    init_scale: float = 1.0  # multiplies the random initial matrices
     # The next four shorten a standard model's plateaus. Neither paper has them.
-    nearby: float = flag(0.0, "starts the first layer's heads looking nearby", 0, 100)
-    smear: bool = flag(False, "also embeds the token before each position")
-    qk_norm: float = flag(0.0, "normalises queries and keys, and scales scores by this", 0, 100)
-    squared_relu: bool = flag(False, "squares the MLP's neurons")
+    nearby: float = 0.0  # starts the first layer's heads looking nearby
+    smear: bool = False  # also embeds the token before each position
+    qk_norm: float = 0.0  # normalises queries and keys, and scales scores by this
+    squared_relu: bool = False  # squares the MLP's neurons
+
+    def __post_init__(self) -> None:
+        if self.arch not in ("onehot", "standard"):
+            raise Misfit(f"arch must be onehot or standard, not {self.arch!r}")
 
     @property
     def standard(self) -> bool:
@@ -92,19 +109,31 @@ class Transformer(nn.Module):
         self.unembed = matrix(config.d_model, config.d_out)
         self.adjust_init()
 
-    def forward(self, x: Tensor, at: Positions = EVERYWHERE, hook: Hook = no_hook) -> Tensor:
+    def forward(self, x: Tensor, at: Positions = EVERYWHERE, hook: Hooks = no_hook) -> Tensor:
         """Tokens (B, T) or vectors (B, T, d_in) to outputs (B, T, d_out).
 
         model(x, at) is model(x)[:, at], the outputs at the A positions `at`. The last block then
         drops the other rows, which nobody reads, and so its hooks see only A rows.
         """
-        if hook is not no_hook:  # so that it may return nothing
-            hook = checks.forgiving(hook, len(self.blocks))
+        hooks, visited = hook if isinstance(hook, list) else [hook], []
+
+        def visit(layer: int, site: str, value: Tensor) -> Tensor:
+            visited.append((layer, site))
+            for each in hooks:
+                changed = each(layer, site, value)
+                value = value if changed is None else changed
+            return value
+
         h = self.embed(x)  # (B, T, D)
         *earlier, last = self.blocks
         for block in earlier:
-            h = block(h, EVERYWHERE, hook)
-        h = last(h, at, hook)  # (B, A, D)
+            h = block(h, EVERYWHERE, visit)
+        h = last(h, at, visit)  # (B, A, D)
+        for each in hooks:  # a hook that misses would look like one that has no effect
+            if isinstance(each, HookAt) and (each.layer, each.site) not in visited:
+                sites = ", ".join(site for layer, site in visited if layer == 0)
+                has = f"layers 0 to {len(earlier)}, with the sites {sites}"
+                raise Misfit(f'there is no "{each.site}" in layer {each.layer}: it has {has}')
         return self.norm(h) @ self.unembed
 
     @torch.no_grad()
@@ -142,7 +171,10 @@ class Embedding(nn.Module):
         self.previous = nn.Parameter(torch.randn_like(self.table)) if smear else None
 
     def forward(self, x: Tensor) -> Tensor:
-        x = checks.model_input(x, self.table, len(self.position))  # as a tensor, on our device
+        x = torch.as_tensor(x, device=self.table.device)
+        if x.ndim != 2 + x.is_floating_point() or x.shape[1] > len(self.position):
+            wanted = f"(B, T) tokens or (B, T, d_in) floats, with T up to {len(self.position)}"
+            raise Misfit(f"x has shape {tuple(x.shape)}, but the model reads {wanted}")
         look_up = torch.matmul if x.is_floating_point() else F.embedding
         h = look_up(x, self.table) + self.position[: x.shape[1]]
         if self.previous is not None:
@@ -183,7 +215,7 @@ class Attention(nn.Module):
         self.O = matrix(H, E, D)
         self.scale = (config.qk_norm or 1) / math.sqrt(E) if config.standard else 1.0
         self.norm = norm(config, E) if config.qk_norm else nn.Identity()
-        self.layer, self.config = layer, config
+        self.layer, self.standard = layer, config.standard
         future = torch.full((config.positions, config.positions), -math.inf).triu(1)
         self.register_buffer("mask", future, persistent=False)
 
@@ -198,15 +230,23 @@ class Attention(nn.Module):
         return self.V @ self.O
 
     def forward(self, x: Tensor, at: Positions, hook: Hook) -> Tensor:
+        # q is what a position looks for, k what it can be found by, and v what it then gives.
+        # Only the positions `at` ask, so q may have fewer rows than k and v.
+        if self.standard:
+            q = self.norm(einsum("btd,hde->bhte", x[:, at], self.Q)) * self.scale
+            k = self.norm(einsum("bsd,hde->bhse", x, self.K))
+            v = einsum("bsd,hde->bhse", x, self.V)
+            out: Tensor = self.O
+        else:  # A head as wide as the stream needs only its two circuits, which halves the work.
+            q = einsum("btd,hde->bhte", x[:, at], self.W_QK)
+            k = v = x[:, None]  # the same for every head
+            out = self.W_OV
         T = x.shape[1]
-        q = einsum("btd,hde->bhte", x, self.Q)  # what each position is looking for
-        k = einsum("bsd,hde->bhse", x, self.K)  # what each position can be found by
-        v = einsum("bsd,hde->bhse", x, self.V)  # what each position gives, once found
-        scores = einsum("bhte,bhse->bhts", self.norm(q), self.norm(k)) * self.scale
-        pattern = (scores + self.mask[:T, :T]).softmax(-1)  # the mask is -inf on the future
-        pattern = hook(self.layer, "pattern", pattern[:, :, at])  # from here on, t runs over `at`
+        scores = einsum("bhte,bhse->bhts", q, k) + self.mask[:T, :T][at]  # -inf on the future
+        pattern = hook(self.layer, "pattern", scores.softmax(-1))
         z = hook(self.layer, "z", einsum("bhts,bhse->bhte", pattern, v))
-        return einsum("bhte,hed->btd", z, self.O)  # which also sums over the heads
+        # With the heads side by side, (B, T, H * E), one product also sums over them.
+        return z.transpose(1, 2).flatten(2) @ out.flatten(0, 1)
 
 
 class MLP(nn.Module):
@@ -238,6 +278,3 @@ def sinusoid(positions: int, width: int, time_constant: float = 120.0) -> Tensor
     """(T, D): sine and cosine of the position, at rates from 1 down to Curricula's 1 / 120."""
     angle = torch.arange(positions)[:, None] * time_constant ** -(torch.arange(0, width, 2) / width)
     return torch.stack([angle.sin(), angle.cos()], dim=2).flatten(1)[:, :width]
-
-
-keep_released_names(globals(), "model")  # so that older programs go on working

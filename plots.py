@@ -1,12 +1,13 @@
 """Numbers to figures. No result is computed here, and torch is not needed.
 
     python plots.py runs/markov-n3 runs/markov-n3-from-ckpt     # training curves, side by side
-    python plots.py decode.json --out decode.pdf                # what probe.py or transfer.py saved
-    python plots.py compare.json --only loss,kl --out slide.pdf # some of its panels
+    python plots.py runs/markov-n3 --all                        # every metric, and not only a few
+    python plots.py compare.json --only loss,kl --out slide.pdf # from a command's saved numbers
 
 A figure is a list of rows of panels. A panel is a dict with a "kind", the data that the function
 of that kind reads, an "xlabel" and a "ylabel". It "says" in words what it shows, of which "run";
 its short "title" is for --only. It may have "limits" on its values, and "borders" between "blocks".
+A "detail" is saved with the others, and drawn only under --all or --only.
 """
 
 import builtins
@@ -14,11 +15,11 @@ import fnmatch
 import io
 import json
 import re
+import tempfile
 import textwrap
-import zlib
 from collections import defaultdict
 from collections.abc import Collection
-from itertools import chain
+from itertools import chain, cycle
 from pathlib import Path
 from typing import Any
 
@@ -30,16 +31,16 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure  # not pyplot, which would look for a display
 from matplotlib.ticker import MaxNLocator
 
-from nanoicl import flags, keep_released_names, logs
-from nanoicl.flags import UserError
-from nanoicl.logs import Log, metrics, read_log
+from nanoicl import cli, files, logs
+from nanoicl.cli import UserError, say
+from nanoicl.logs import Log, metrics
 
 Panel = dict[str, Any]
 Styles = dict[str, dict[str, Any]]  # by name, so that a series looks the same in every panel
-# Okabe and Ito's palette, which colour-blind readers can tell apart, and some of Tol's for models.
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
-MODEL_COLOURS = [*COLOURS, "#882255", "#999933", "#332288", "#8C510A"]
 NULLS = dict(ideal="--", chance=":", majority=":", shuffled="-.", untrained="--", random=":")
+NULLS |= dict(ingredients="-")
 DPI = 160
 
 
@@ -53,23 +54,24 @@ def lines(ax: Axes, panel: Panel, styles: Styles) -> None:
         y = np.ma.masked_invalid([np.interp(x, xs, ys, np.nan, np.nan) for xs, ys in seeds])
         label = f"{name} ({len(seeds)} seeds)" if len(seeds) > 1 else name
         ax.plot(x, np.ma.median(y, 0), marker="o" * (len(x) < 10), label=label, **styles[name])
-        margin = np.array(panel.get("margins", {}).get(name, 0))  # of a 95% interval
-        band = y if len(seeds) > 10 else np.ma.median(y, 0)[None]  # of many seeds, their range
-        low, high = band.min(0) - margin, band.max(0) + margin
+        low, high = _interval(panel, name, np.ma.median(y, 0))
+        low, high = (y.min(0), y.max(0)) if len(seeds) > 10 else (low, high)  # too many to draw
         ax.fill_between(x, low, high, color=styles[name]["color"], alpha=0.2, lw=0)
         for xs, ys in seeds if 1 < len(seeds) <= 10 else []:
             ax.plot(xs, ys, marker="." * (len(xs) == 1), lw=0.6, alpha=0.5, **styles[name])
         if (x % 1 == 0).all():
             ax.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
     for name, level in panel.get("levels", {}).items():
-        ax.axhline(level, color="0.4", ls=":" if name.startswith("chance") else "--", lw=1)
-        side: Any = dict(ha="right", va="top" if name.startswith("ideal") else "bottom")
+        ax.axhline(level, color="0.4", ls="--" if name.startswith("ideal") else ":", lw=1)
+        side: Any = dict(ha="right", va="top" if name.startswith(("ideal", "uni")) else "bottom")
         ax.text(0.99, level, _literal(name), transform=ax.get_yaxis_transform(), size=9, **side)
     for border in panel.get("borders", []):
         ax.axvline(border, color="0.7", lw=1, zorder=0)
-    if "now" in panel:  # a frame of an animation, in which most happens early
-        ax.set_xscale("symlog", linthresh=10, linscale=0.3)
+    if panel.get("early") or "now" in panel:  # most happens early, so spread that out
+        ax.set_xscale("symlog", linthresh=1, linscale=0.3)
+        ax.xaxis.set_major_formatter("{x:,.0f}")
         ax.set_xlim(left=0)
+    if "now" in panel:  # a frame of an animation
         ax.axvline(panel["now"], color=COLOURS[1], lw=2)
     ax.margins(y=0.1)
     if panel["series"] and not any(
@@ -108,12 +110,15 @@ def histogram(ax: Axes, panel: Panel, styles: Styles) -> None:
 
 
 def bars(ax: Axes, panel: Panel, styles: Styles) -> None:
-    """Each of the "series" has a height for each class, and perhaps "margins" of error."""
+    """Each of the "series" has a height for each class."""
     width = 0.8 / len(panel["series"])
     for i, (name, heights) in enumerate(panel["series"].items()):
-        x, margin = np.arange(len(heights)) - 0.4 + (i + 0.5) * width, panel.get("margins", {})
+        x = np.arange(len(heights)) - 0.4 + (i + 0.5) * width
+        error = abs(np.subtract(_interval(panel, name, np.asarray(heights)), heights))
         colour = styles[name]["color"]
-        drawn = ax.bar(x, heights, width, yerr=margin.get(name), label=name, color=colour)
+        drawn = ax.bar(
+            x, heights, width, yerr=error if error.any() else None, label=name, fc=colour
+        )
         if len(heights) <= 5:
             ax.bar_label(drawn, fmt="%.2f")
     ax.set_xticks(range(0, len(heights), 1 + len(heights) // 11) if len(heights) > 1 else [])
@@ -124,7 +129,7 @@ def bars(ax: Axes, panel: Panel, styles: Styles) -> None:
 def heatmap(ax: Axes, panel: Panel, styles: Styles) -> None:
     """A matrix of "values" in some "unit", perhaps with an "extent", "xticks" and "yticks"."""
     values, extent = np.asarray(panel["values"], dtype=float), panel.get("extent")
-    low, high = panel.get("limits", _range(values))
+    low, high = panel.get("limits") or _range(values)
     colours = "RdBu_r" if low is not None and low < 0 else "cividis"
     image = ax.imshow(values, colours, aspect="auto", vmin=low, vmax=high, extent=extent)
     ax.figure.colorbar(image, ax=ax, label=_literal(panel.get("unit", "")), aspect=30)
@@ -145,10 +150,19 @@ def heatmap(ax: Axes, panel: Panel, styles: Styles) -> None:
 KINDS = {"lines": lines, "dots": dots, "histogram": histogram, "bars": bars, "heatmap": heatmap}
 
 
-def _range(values: Any) -> tuple[Any, Any]:
+def _interval(panel: Panel, name: str, middle: Any) -> Any:
+    """A series' low and high ends: from its "intervals", or from even "margins" on both sides."""
+    margin = np.array(panel.get("margins", {}).get(name, 0))
+    return panel.get("intervals", {}).get(name, (middle - margin, middle + margin))
+
+
+def _range(*matrices: Any) -> tuple[Any, Any]:
     """The limits of a colour scale. If the values have signs, 0 is in the middle."""
-    finite = np.ma.masked_invalid(np.asarray(values)).compressed()
-    return (-abs(finite).max(), abs(finite).max()) if (finite < 0).any() else (None, None)
+    values = np.concatenate([np.ravel(matrix) for matrix in matrices]).astype(float)
+    if not len(finite := values[np.isfinite(values)]):
+        return None, None
+    top = abs(finite).max()
+    return (-top, top) if finite.min() < 0 else (finite.min(), top)
 
 
 def _literal(text: Any) -> str:
@@ -159,22 +173,15 @@ def _literal(text: Any) -> str:
 
 
 def _styles(panels: list[Panel]) -> Styles:
-    """A model's colour follows from its settings. Nulls are grey, and the rest take turns."""
-    models = {name: key for panel in panels for name, key in panel.get("colours", {}).items()}
+    """Nulls are grey, and the other series take the colours in turn."""
     references = {name for panel in panels for name in panel.get("references", [])}
     styles: Styles = {k: v for panel in panels for k, v in panel.get("styles", {}).items()}
+    turns = ((ls, colour) for ls in cycle(["-", "--", ":", "-."]) for colour in COLOURS)
     for name in dict.fromkeys(name for panel in panels for name in panel.get("series", [])):
-        if name in styles:
-            continue
-        taken = [style["color"] for style in styles.values()]
-        if name in models:
-            colour = MODEL_COLOURS[zlib.crc32(models[name].encode()) % len(MODEL_COLOURS)]
-        elif dash := NULLS.get(name.partition(" ")[0], "-." * (name in references)):
+        if dash := NULLS.get(name.partition(" ")[0], "-." * (name in references)):
             styles[name] = dict(color="0.45", ls=dash, zorder=3)
-            continue
-        else:
-            colour = min(COLOURS, key=taken.count)
-        styles[name] = dict(color=colour, ls=["-", "--", ":", "-."][taken.count(colour) % 4])
+        elif name not in styles:
+            styles[name] = dict(zip(("ls", "color"), next(turns), strict=True))
     return styles
 
 
@@ -184,6 +191,7 @@ def figure(rows: list[list[Panel]], onto: Figure | None = None) -> Figure:
     styles, width = _styles(panels), max(sum(p.get("span", 1) for p in row) for row in rows)
     if len(panels) > 200:
         raise UserError(f"the limit is 200 panels in a figure, not {len(panels)}: ask for fewer")
+    alone = {name for p in panels if len(p.get("series", [])) == 1 for name in p["series"]}
     keys = sum(0.2 * max(len(panel.get("series", [])) for panel in row) for row in rows if row)
     sheet = onto or Figure((4.1 * width, 3.3 * len(rows) + keys / 2), layout="constrained")
     cells, scales = sheet.add_gridspec(len(rows), width, wspace=0.06), dict[str, Axes]()
@@ -195,12 +203,20 @@ def figure(rows: list[list[Panel]], onto: Figure | None = None) -> Figure:
             scale = f"{panel['ylabel']} {panel.get('levels')} {panel.get('limits')}"
             if panel["kind"] == "lines" and scales.setdefault(scale, ax) is not ax:
                 ax.sharey(scales[scale])  # curves of one quantity share a scale, to be compared
+            if unit := panel.get("unit"):  # and so do matrices
+                alike = [other["values"] for other in panels if other.get("unit") == unit]
+                panel = {"limits": _range(*alike)} | panel
             KINDS[panel["kind"]](ax, panel, styles)
-            _label(ax, panel)
+            series = panel.get("series", {})  # one line needs no key, unless others are named
+            _label(ax, panel, len(series) > 1 or len(alone - {*series}) > 0 or _has_seeds(panel))
     return sheet
 
 
-def _label(ax: Axes, panel: Panel) -> None:
+def _has_seeds(panel: Panel) -> bool:
+    return panel["kind"] == "lines" and any(len(seeds) > 1 for seeds in panel["series"].values())
+
+
+def _label(ax: Axes, panel: Panel, keyed: bool) -> None:
     run, title = _whose(panel)
     heading = [part for part in (run, *panel.get("says", title).split("\n")) if part]
     wrapped = [textwrap.fill(_literal(part), 42 * panel.get("span", 1)) for part in heading]
@@ -214,7 +230,8 @@ def _label(ax: Axes, panel: Panel) -> None:
     drawn: list[Any] = [*ax.containers, *ax.lines, *ax.patches]
     names = panel.get("series", [])
     labelled = [d for d in drawn if re.sub(r" \(\d+ seeds\)$", "", str(d.get_label())) in names]
-    if labels := [textwrap.fill(_literal(d.get_label()), 48) for d in labelled]:
+    labels = [textwrap.fill(_literal(d.get_label()), 48) for d in labelled]
+    if labels and keyed:
         columns = max(1, 48 * panel.get("span", 1) // (7 + max(map(len, labels))))
         place: Any = dict(loc="upper center", bbox_to_anchor=(0.5, 0), borderaxespad=3.6)
         place |= dict(ncols=columns, frameon=False, fontsize=9, columnspacing=1, handlelength=3)
@@ -226,16 +243,26 @@ def _label(ax: Axes, panel: Panel) -> None:
 def show(rows: list[list[Panel]], sheet: Figure | None = None) -> None:
     """In a notebook, draw the panels below the cell. Elsewhere, use `save`."""
     if display := getattr(builtins, "display", None):
-        (sheet or figure(rows)).savefig(png := io.BytesIO(), dpi=80)
+        (sheet or figure(_main(rows))).savefig(png := io.BytesIO(), dpi=80)
         display({"image/png": png.getvalue()}, raw=True)
 
 
-def draw(rows: list[list[Panel]], path: Path) -> None:
-    done, sheet = "Redrew" if path.exists() else "Drew", figure(rows)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    sheet.savefig(path, dpi=min(DPI, 8000 / max(sheet.get_size_inches())))
+def save(rows: list[list[Panel]], path: str | Path, numbers: bool = True) -> None:
+    """Draw a figure, and keep its numbers beside it. That also marks the figure as ours."""
+    beside = (path := figure_path(path)).with_suffix(".json")
+    draw(_main(rows), path, ours=beside.exists())
+    if numbers:
+        text = json.dumps({"format": 1, "panels": rows}, default=lambda array: array.tolist())
+        files.write(beside, text.encode())
+
+
+def draw(rows: list[list[Panel]], path: Path, ours: bool = True) -> None:
+    """A file of that name is replaced if it is `ours`, and else set aside."""
+    sheet, image = figure(rows), io.BytesIO()
+    sheet.savefig(image, format=path.suffix[1:], dpi=min(DPI, 8000 / max(sheet.get_size_inches())))
+    (files.write if ours else files.replace)(path, image.getvalue())
     show(rows, sheet)
-    print(flags.printable(f"{done} {path}"))
+    say(f"Drew {path}")
 
 
 def animate(frames: list[list[list[Panel]]], path: Path) -> None:
@@ -243,36 +270,31 @@ def animate(frames: list[list[list[Panel]]], path: Path) -> None:
     sheet, writer = figure(frames[-1]), PillowWriter(fps=3)
     sheet.draw_without_rendering()
     places = [ax.get_position() for ax in sheet.axes]
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with writer.saving(sheet, path, dpi=100):
-        for rows in frames + frames[-1:] * 5:
-            for panel, end in zip(chain(*rows), chain(*frames[-1]), strict=True):
-                if "values" in end:
-                    panel["limits"] = _range(end["values"])
-            sheet.clear()
-            sheet.set_layout_engine("none")  # so that nothing jumps between frames
-            for ax, place in zip(figure(rows, sheet).axes, places, strict=True):
-                ax.set_position(place)
-            writer.grab_frame()
-    print(flags.printable(f"Drew {path}"))
+    with tempfile.TemporaryDirectory() as folder:
+        with writer.saving(sheet, gif := Path(folder, "frames.gif"), dpi=100):
+            for rows in frames + frames[-1:] * 5:
+                for panel, end in zip(chain(*rows), chain(*frames[-1]), strict=True):
+                    if "values" in end:
+                        panel["limits"] = _range(end["values"])
+                sheet.clear()
+                sheet.set_layout_engine("none")  # so that nothing jumps between frames
+                for ax, place in zip(figure(rows, sheet).axes, places, strict=True):
+                    ax.set_position(place)
+                writer.grab_frame()
+        files.replace(path, gif.read_bytes())
+    say(f"Drew {path}")
 
 
-def figure_path(text: str, suffixes: str = ".png .pdf .svg") -> Path:
+def figure_path(text: str | Path, suffixes: str = ".png .pdf .svg .jpg .jpeg .eps") -> Path:
     """Check an --out before any work: a known format, with no stranger's .json beside it."""
-    path = flags.user_path(text)
+    path = cli.user_path(text)
     path = path if path.suffix else Path(f"{path}.png")
     if path.suffix.lower() not in suffixes.split():
         raise UserError(f"{path} must end in one of {suffixes}")
-    if path.with_suffix(".json").exists() and path.suffix.lower() != ".csv":
-        read_panels(path.with_suffix(".json"))
+    if path.with_suffix(".json").exists() and path.suffix.lower() not in (".csv", ".gif"):
+        with cli.advice(f"choose another name than {path}", UserError):
+            read_panels(path.with_suffix(".json"))
     return path
-
-
-def save(rows: list[list[Panel]], path: Path) -> None:
-    """Draw a figure, and keep its numbers beside it."""
-    draw(_folded(rows), path := figure_path(str(path), Path(path).suffix.lower() or ".png"))
-    text = json.dumps({"format": 1, "panels": rows}, default=lambda array: array.tolist())
-    path.with_suffix(".json").write_text(text)
 
 
 def read_panels(path: Path) -> list[list[Panel]]:
@@ -282,7 +304,7 @@ def read_panels(path: Path) -> list[list[Panel]]:
             return rows
     except (ValueError, KeyError, TypeError):
         pass
-    raise UserError(f"{path} is not from probe.py or transfer.py")
+    raise UserError(f"{path} does not hold a figure's numbers")
 
 
 # Numbers to panels -------------------------------------------------------------------------------
@@ -304,31 +326,59 @@ def chart(title: str, series: dict[str, Any], says: str, xlabel: str, ylabel: st
     return dict(kind="bars", title=title, series=series, says=says, xlabel=xlabel, ylabel=ylabel)
 
 
-def curves(runs: dict[str, list[Log]], colours: dict[str, str] | None = None) -> list[Panel]:
+def curves(runs: dict[str, list[Log]]) -> list[Panel]:
     """A panel for every metric in the logs, with a line for each run and its seeds."""
     panels: dict[tuple[str, str], Panel] = {}
 
-    def panel(ylabel: str, xlabel: str = "updates", when: str = "in training") -> Panel:
+    def panel(ylabel: str, xlabel: str = "updates", when: str = "during training") -> Panel:
+        head = ylabel.partition("top head on ")[2]
+        says = f"Does a head find {head}?" if head else f"{named(ylabel)} {when}"
         new = dict(kind="lines", xlabel=xlabel, ylabel=ylabel, series=defaultdict(list), levels={})
-        new |= dict(says=f"The {ylabel} {when}", colours=colours or {})
-        return panels.setdefault((ylabel, xlabel), new)
+        return panels.setdefault((ylabel, xlabel), new | dict(says=says))
 
-    for name, seeds in runs.items():
-        for log in seeds:
-            for key, values in metrics(log).items():
-                panel(key)["series"][name].append(([row["step"] for row in log], values))
-            for key, last in log[-1].items():
-                if key.endswith("_by_shot") and not _references(log):
-                    shots = panel(key.removesuffix("_by_shot"), "shot", "at the last evaluation")
-                    shots["series"][name].append(_by_shot(last))
-                elif key in ("chance_loss", "ideal_loss"):
-                    panel("loss")["levels"][f"{key.removesuffix('_loss')} {last:.3f}"] = last
-    first, last = in_context(runs, colours or {}), []
-    for name, (log, *_) in runs.items():
-        first += titled(name, while_training(log))
-        if "loss_by_shot" in log[0] and not _references(log):
-            last.append(order_of_learning(name, log))
-    return [*first, *map(zoom, panels.values()), *last]
+    for name, log in [(name, log) for name, seeds in runs.items() for log in seeds]:
+        for key, values in metrics(log).items():
+            panel(key)["series"][name].append(([row["step"] for row in log], values))
+            panel(key)["early"] = bool(_references(log))  # many answers teach a model quickly
+        for key, last in log[-1].items():
+            if key.endswith("_by_shot") and not _references(log):
+                shots = panel(key.removesuffix("_by_shot"), "shot", "at each shot, in the end")
+                shots["series"][name].append(_by_shot(last))
+        simpler = [*_references(log)][1:] if "ideal" in _references(log) else []
+        for key, level in logs.levels(log).items():
+            key = simpler[0] if key == "simpler" and len(simpler) == 1 else key
+            panel("loss")["levels"][f"{key} {level:.3f}"] = level
+        for key, level in logs.best_heads(log[-1], "uniform_on_{}").items():
+            panel(key)["levels"][f"uniform attention {level:.2f}"] = level
+    each = [
+        titled(name, while_training(log) if _references(log) else order_of_learning(log))
+        for name, (log, *_) in runs.items()
+    ]
+    return [*in_context(runs), *panels.values(), *chain(*each)]
+
+
+def named(metric: str) -> str:
+    """A metric in plain words, to begin a title."""
+    plain = {"kl": "distance from the ideal (KL)", "cosine": "likeness to the ideal (cosine)"}
+    plain |= {"zero shot": "zero-shot accuracy", "last shot": "accuracy of the last answer"}
+    return f"The {plain.get(metric, metric).replace('train ', 'training split: ')}"
+
+
+def story(panels: list[Panel]) -> list[list[Panel]]:
+    """One row of the three or four panels that say most. The others follow as details."""
+    parents = sorted(p["ylabel"] for p in panels if p["ylabel"].startswith("top head on parent"))
+    first = ["loss", *parents[-1:], "top head on the matches", "zero shot", "relative loss"]
+
+    def rank(panel: Panel) -> int:
+        if "run" in panel:  # of one run alone
+            return 9
+        if panel["xlabel"] == "shot":
+            return 5 if panel["ylabel"] == "accuracy" else 8
+        return first.index(panel["ylabel"]) if panel["ylabel"] in first else 6
+
+    ranked = sorted(panels, key=rank)
+    count = 4 if sum(rank(panel) < 5 for panel in panels) >= 4 else 3
+    return [ranked[:count], *grid(details(ranked[count:]))]
 
 
 def _by_shot(values: list[float]) -> tuple[list[int], list[float]]:
@@ -349,12 +399,12 @@ def by_examples(panel: Panel, early: Collection[str] = ()) -> Panel:
     return panel | dict(kind="lines", ylabel="loss", limits=(-0.03 * top, top), **labels)
 
 
-def in_context(runs: dict[str, list[Log]], colours: dict[str, str]) -> list[Panel]:
+def in_context(runs: dict[str, list[Log]]) -> list[Panel]:
     """In-context learning itself: the loss after each number of examples. One panel for a task."""
     panels: dict[str, Panel] = {}
     for name, seeds in runs.items():
         if references := _references(seeds[0]):
-            new = dict(title="in context", series=dict(references), colours=colours)
+            new = dict(title="in context", series=dict(references))
             new |= dict(references=list(references))
             panel = panels.setdefault(str(references), new)
             panel["series"][name] = [_by_shot(log[-1]["loss_by_shot"]) for log in seeds]
@@ -363,8 +413,7 @@ def in_context(runs: dict[str, list[Log]], colours: dict[str, str]) -> list[Pane
 
 def while_training(log: Log) -> list[Panel]:
     """That curve at up to six evaluations, most of them early, from light to dark."""
-    if not (log and (references := _references(log))):
-        return []
+    references = _references(log)
     rows = [log[i - 1] for i in np.unique(np.geomspace(1, len(log), 6).round().astype(int))]
     series = {f"{row['step']:,} updates": [_by_shot(row["loss_by_shot"])] for row in rows}
     shades = colormaps["YlGnBu"](np.linspace(1, 0.3, len(series))[::-1])
@@ -373,7 +422,7 @@ def while_training(log: Log) -> list[Panel]:
         title="in training", series=series | references, references=list(references)
     )
     panel = by_examples(panel, early=list(series)[:-1])
-    return [panel | dict(styles=styles, says="How that curve changes in training")]
+    return [panel | dict(styles=styles, says="How the loss by examples changes in training")]
 
 
 def sweep(setting: str, runs: dict[Any, list[Log]]) -> list[Panel]:
@@ -392,7 +441,7 @@ def sweep(setting: str, runs: dict[Any, list[Log]]) -> list[Panel]:
             for label, source in sources.items()
             if any(source in row for seeds in finals for row in seeds)
         }
-        labels = dict(xlabel=setting, ylabel=name, says=f"The final {name}, against {setting}")
+        labels = dict(xlabel=setting, ylabel=name, says=f"{named(name)} in the end")
         panel = dict(kind="dots", series=series, xticks=ticks, references=["ideal", "chance"])
         panels.append(panel | labels)
     return panels
@@ -402,78 +451,71 @@ def _last(columns: dict[str, Any]) -> dict[str, float]:
     return {name: float(column[-1]) for name, column in columns.items()}
 
 
-def by_depth(title: str, means: dict[str, Any], says: str, ylabel: str) -> Panel:
+def by_depth(title: str, means: dict, intervals: dict, says: str, ylabel: str) -> Panel:
     """One shot's probes: a line through the layers, and a flat one for each null."""
-    layers = [float(value[0]) for name, value in means.items() if name.startswith("layer ")]
-    series = {"probe": [_by_shot(layers)]}
+    layers = [name for name in means if name.startswith("layer ")]
+    series = {"probe": [_by_shot([float(means[name][0]) for name in layers])]}
     for name in list(means)[len(layers) :]:
         series[name] = [_by_shot([float(means[name][0])] * len(layers))]
-    return dict(kind="lines", title=title, says=says, xlabel="layer", ylabel=ylabel, series=series)
+    band = {"probe": np.hstack([intervals[name] for name in layers])}
+    labels = dict(title=title, says=says, xlabel="after layer", ylabel=ylabel)
+    return dict(kind="lines", series=series, intervals=band, **labels)
 
 
 def training(*runs: Any) -> list[list[Panel]]:
     """The curves of some runs or run folders, with the seeds of one run on one line."""
     found = logs.group([Path(getattr(run, "path", run)) for run in runs])
-    seeds = {line.name: list(map(read_log, line.paths)) for line in found}
-    return grid(curves(seeds, {line.name: line.colour for line in found}))
+    return story(curves({line.name: line.logs for line in found}))
 
 
-def zoom(panel: Panel) -> Panel:
-    """Keep a fine-tune's wild first evaluation from setting the scale."""
-    runs = [[np.asarray(y)[np.isfinite(y)] for _, y in seeds] for seeds in panel["series"].values()]
-    if not all(len(y) for seeds in runs for y in seeds):
-        return panel
-    starts = [y[0] for seeds in runs for y in seeds]
-    peaks = [np.median([max(y[1:], default=y[0]) for y in seeds]) for seeds in runs]
-    levels = panel["levels"].values()
-    low = min([*levels, *(min(y) for seeds in runs for y in seeds)])
-    high = max(min(starts), *peaks, *levels)
-    bottom, top = low - 0.1 * (high - low), high + 0.25 * (high - low)
-    return panel | {"limits": (bottom, top)} if max(starts) > top > bottom else panel
-
-
-def order_of_learning(name: str, log: Log) -> Panel:
+def order_of_learning(log: Log) -> list[Panel]:
     """The loss of every shot along one run, as in Figs. 7 and 8 of Curricula."""
-    values = np.array([row["loss_by_shot"] for row in log]).T
-    extent = [0, max(log[-1]["step"], 1), len(values) - 0.5, -0.5]
-    panel = matrix("loss by shot", values, "When each shot is learned", "updates", "shot", "loss")
-    return titled(name, [panel | dict(limits=(0, None), extent=extent)])[0]
+    if "loss_by_shot" not in log[0]:
+        return []
+    steps, losses = [row["step"] for row in log], np.array([row["loss_by_shot"] for row in log]).T
+    evenly = np.linspace(0, steps[-1], 100)  # as the evaluations are not
+    values = np.array([np.interp(evenly, steps, each) for each in losses])
+    panel = matrix("loss by shot", values, "When is each shot learned?", "updates", "shot", "loss")
+    return [panel | dict(limits=(0, None), extent=[0, max(steps[-1], 1), len(values) - 0.5, -0.5])]
 
 
-def matches(match: Any) -> list[Panel]:
+def matches(circuit: dict[str, Any]) -> list[Panel]:
     """probe.induction's composed matrices, one for each parent."""
-    panels = []
-    for k, heads in enumerate(np.asarray(match)):
+    panels, match = [], np.asarray(circuit["match"])[:, np.asarray(circuit["matchers"])]
+    for k, heads in enumerate(match):
         parent = f"parent {k + 1}" if len(match) > 1 else "parent"
         query = f"the token {k} before the last" if k else "the last token, which asks"
-        says = f"How layer 1 scores a position by the token of its {parent}"
+        says = f"How layer {circuit['match_layer']} scores a position by its {parent}"
         axes = f"the token of a position's {parent}", query, "mean score of the heads"
         panels.append(matrix(f"match {k + 1}", heads.mean(0), says, *axes))
     return panels
 
 
 def induction(patterns: Any, circuit: dict[str, Any]) -> list[list[Panel]]:
-    """probe.induction's circuit, from left to right: a row for each parent, and the votes once."""
-    circuit, patterns = {k: np.asarray(v) for k, v in circuit.items()}, np.asarray(patterns)
-    rows, copiers = [], circuit["copiers"]
-    stages = circuit.get("stages", np.full(len(copiers), 3))
-    for k, match in enumerate(matches(circuit["match"])):
-        parent = f"parent {k + 1}" if len(copiers) > 1 else "parent"
-        share = f"{circuit['on_parents'][k]:.0%} of its attention"
-        says = "1. Copy:" if stages[k] >= 1 else "1. No copy: at best,"
-        says += f" head {copiers[k]} of layer 0 puts {share} on a position's {parent}"
-        says += ", the earlier token that it depends on"
+    """probe.induction's circuit, from left to right: a row for each parent, and the votes once.
+
+    `patterns` is the mean attention of every layer, or of the first if the copies are there.
+    """
+    c, patterns = {key: np.asarray(v) for key, v in circuit.items()}, np.asarray(patterns)
+    if patterns.ndim == 3 and c["copy_layers"].any():
+        raise UserError("the copying head is not in layer 0: give the patterns of every layer")
+    rows, patterns = [], patterns.reshape(-1, *patterns.shape[-3:])
+    for k, match in enumerate(matches(c)):
+        parent = f"parent {k + 1}" if len(c["copiers"]) > 1 else "parent"
+        layer, head = c["copy_layers"][k], c["copiers"][k]
+        says = "1. Copy:" if c["copies"][k] else "1. No copying head: at best,"
+        says += f" head {layer}.{head} gives {c['on_parents'][k]:.0%} of its attention to a"
+        says += f" position's {parent} (uniform: {c['uniform_on_parents'][k]:.0%})"
         axes = "position attended to (the first 12)", "position attending", "mean attention"
-        first = matrix(f"parent {k + 1}", patterns[copiers[k], :12, :12], says, *axes)
-        match["says"] = f"2. {'Match' if stages[k] >= 2 else 'No match'}. {match['says']}"
-        rows.append([first, match])
-    found, uniform = circuit["found"].mean(), circuit["uniform"]
-    says = f"The matches get {found:.0%} of layer 1's attention ({uniform:.0%} if uniform)"
-    says = (
-        f"3. Vote. {says}, and each votes for its token" if 3 in stages else f"3. No vote. {says}"
-    )
+        first = matrix(f"parent {k + 1}", patterns[layer, head, :12, :12], says, *axes)
+        says = "2. Match:" if c["matches"] else "2. No match:"
+        says += f" head {c['match_layer']}.{c['found'].argmax()} gives {c['found'].max():.0%} to"
+        says += f" positions whose parents are the query (uniform: {c['uniform']:.0%})"
+        rows.append([first, match | dict(says=says)])
+    says = "3. Vote: each" if c["votes_for_itself"] else "3. No vote: not every"
+    says += f" token that layer {c['match_layer']} attends to raises its own logit most"
     axes = "the token predicted", "the token attended to", "added to the logit"
-    rows[0].append(matrix("votes", circuit["votes"].sum(0), says, *axes))
+    rows[0].append(matrix("votes", c["votes"][c["matchers"]].sum(0), says, *axes))
     return rows
 
 
@@ -482,9 +524,9 @@ def look(x: Any, patterns: Any, answers: dict[str, Any], unit: str) -> list[Pane
     heads = [f"{layer}.{head}" for layer, head in np.ndindex(patterns.shape[:2])]
     tokens = x.tolist() if x.ndim == 1 and len(x) <= 100 else []
     axes = "the sequence's tokens" if tokens else "position", "layer.head", "attention"
-    says = "Where each head looks from the last position"
+    says = "Where does each head look from the last position?"
     left = matrix("attention", np.concatenate(np.asarray(patterns)), says, *axes)
-    right = chart("prediction", answers, "What is predicted there", "answer", unit)
+    right = chart("prediction", answers, "What is predicted there?", "answer", unit)
     return [left | dict(xticks=tokens, yticks=heads, span=2), right]
 
 
@@ -495,15 +537,21 @@ def grid(panels: list[Panel], columns: int = 3) -> list[list[Panel]]:
     return [panels[i : i + columns] for i in range(0, len(panels), columns)]
 
 
-def _folded(rows: list[list[Panel]]) -> list[list[Panel]]:
-    """More than four panels in a row are too small to read on a slide."""
+def details(panels: list[Panel]) -> list[Panel]:
+    return [panel | {"detail": True} for panel in panels]
+
+
+def _main(rows: list[list[Panel]]) -> list[list[Panel]]:
+    """What is drawn. Rows of one panel join up, and none is left too long to read on a slide."""
+    rows = [kept for row in rows if (kept := [panel for panel in row if not panel.get("detail")])]
+    if all(len(row) == 1 and row[0].get("span", 1) == 1 for row in rows):
+        rows = [list(chain(*rows))]
     return [part for row in rows for part in (grid(row) if len(row) > 4 else [row])]
 
 
-def titled(name: str, panels: list[Panel], run: str = "", colour: str = "") -> list[Panel]:
-    """The panels, marked as those of one model. Its seeds share a `run` and a `colour`."""
-    whose = dict(run=run or name, colour=colour or name)
-    return [p | whose | {"title": f"{name}\n{p.get('title', '')}".strip()} for p in panels]
+def titled(name: str, panels: list[Panel]) -> list[Panel]:
+    """The panels, marked as those of one model."""
+    return [p | {"run": name, "title": f"{name}\n{p.get('title', '')}".strip()} for p in panels]
 
 
 def _whose(panel: Panel) -> tuple[str, str]:
@@ -520,55 +568,32 @@ def pick(panels: list[Panel], patterns: str) -> list[Panel]:
         if not found:
             labels = ", ".join(dict.fromkeys(panel["ylabel"] for panel in panels))
             raise UserError(f"--only {pattern} fits no panel's title, and none of: {labels}")
-        picked += found
+        picked += [panel | {"detail": False} for panel in found]
     return picked
 
 
-def overlay(panels: list[Panel], line: str) -> list[Panel]:
-    """Take one line from each model's panel, and draw the models together."""
-    merged: dict[tuple[str, str], Panel] = {}
-    for panel in [panel for panel in panels if line in panel.get("series", {})]:
-        run, title = (
-            _whose(panel) if "\n" in panel.get("title", "") else (panel.get("title", ""), "")
-        )
-        new = {key: value for key, value in panel.items() if key not in ("run", "margins")}
-        new |= dict(title=f"{title}: {line}", series=defaultdict(list), colours={})
-        new["says"] = f"{panel.get('says', title)}: {line}"
-        shared = merged.setdefault((title, panel["ylabel"]), new)
-        shared["series"][run] += panel["series"][line]
-        shared["colours"][run] = panel.get("colour", run)
-        if shared.get("borders") != panel.get("borders"):
-            shared["borders"] = []
-    if not merged:
-        names = ", ".join(dict.fromkeys(name for p in panels for name in p.get("series", [])))
-        raise UserError(f"--line {line} is none of: {names}")
-    return list(merged.values())
-
-
-@flags.script
+@cli.script
 def main(argv: list[str]) -> None:
-    parser = flags.Parser("Draw training curves, or saved results.", "RUN... [flags]")
-    parser.add_argument(
-        "paths", nargs="+", type=flags.user_path, help="run folders or .json results"
-    )
+    parser = cli.Parser("Draw training curves, or saved results.", argv, "RUN... [flags]")
+    parser.add_argument("paths", nargs="+", type=cli.user_path, help="run folders or .json results")
     parser.add_argument("--out", type=figure_path, help="[beside one input, else curves.png]")
+    parser.add_argument("--all", action="store_true", help="draw every panel, and not only a few")
     parser.add_argument("--only", action="append", help="y labels or titles, as in loss,*QK*")
-    parser.add_argument("--line", help='draw this line of every model together, as in "layer 2"')
-    parser.add_argument("--columns", type=int, choices=range(1, 9), help="panels in a row")
+    parser.add_argument("--columns", type=int, choices=range(1, 5), help="panels in a row")
     args = parser.parse_args(argv)
-    args.paths = flags.expanded(args.paths)
-    results = [path for path in args.paths if path.suffix == ".json"]
-    folders = [path for path in args.paths if path not in results]
+    paths = cli.expanded(args.paths)
+    results = [path for path in paths if path.suffix.lower() == ".json"]
+    folders = [path for path in paths if path not in results]
     rows = training(*folders) if folders else []
-    rows += [row for path in results for row in _folded(read_panels(path))]
-    if args.only or args.line or args.columns:
-        panels = [panel for row in rows for panel in row]
-        panels = pick(panels, ",".join(args.only)) if args.only else panels
-        rows = grid(overlay(panels, args.line) if args.line else panels, args.columns or 3)
+    rows += [row for path in results for row in read_panels(path)]
+    if args.only or args.all or args.columns:
+        panels = list(chain(*(rows if args.only or args.all else _main(rows))))
+        rows = grid(pick(panels, ",".join(args.only or ["*"])), args.columns or 3)
     beside = results[0].with_suffix(".png") if results else folders[0] / "curves.png"
-    draw(rows, args.out or (beside if len(args.paths) == 1 else Path("curves.png")))
+    out = args.out or (beside if len(paths) == 1 else Path("curves.png"))
+    # Some of a file's panels must not take the place of all its numbers.
+    save(rows, out, numbers=out.with_suffix(".json").resolve() not in map(Path.resolve, results))
 
 
-keep_released_names(globals(), "plots")  # so that older programs go on working
 if __name__ == "__main__":
     main()

@@ -8,14 +8,17 @@ fields become flags. The shape letters (B, T, A and so on) are explained in mode
 
 Markov and Regression are Tasks 2.2 and 2.3 of "Mechanistic Interpretability of In-Context
 Learning Generalization through Structured Task Curriculum" (Transfer). Modexp is Sec. 2.1 of
-"Distinct Computations Emerge from Compositional Curricula In-Context" (Curricula).
+"Distinct Computations Emerge from Compositional Curricula In-Context" (Curricula). Compose is our
+own small relative of it.
 """
 
 import itertools
+import math
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import torch
@@ -23,11 +26,12 @@ import torch.nn.functional as F
 from numpy.random import Generator
 from torch import Tensor
 
-from nanoicl import keep_released_names
+from nanoicl import cli
 from nanoicl.checks import check_numbers, checked_sample, in_random_order
-from nanoicl.flags import TASKS, Parser, Settings, UserError, flag, keyword_flag, script
+from nanoicl.cli import Parser, Settings, UserError, flag, script
 
 Array = np.ndarray
+TASKS: dict[str, Any] = {}  # every task's class, by its name in lower case
 
 
 @dataclass
@@ -57,9 +61,16 @@ class Task(Settings):
 
     splits: ClassVar[tuple[str, ...]] = ("train", "test")
     block_names: ClassVar[tuple[str, ...]] = ()  # for figures, if a latent is called "block"
+    ingredients: ClassVar[dict[str, tuple]] = {}  # the latents that a latent is worked out from
+    inherited: ClassVar[tuple[str, ...]] = ()  # the fields that a fine-tune keeps from its source
+    typed = cast(list[str] | None, None)  # the flags given, if a command line made this task
 
     def __init_subclass__(cls) -> None:
         TASKS[cls.__name__.lower()] = cls
+
+    def flat(self) -> dict[str, Any]:
+        """Its settings, by the names of their flags."""
+        return {"task": type(self).__name__.lower()} | asdict(self)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -108,22 +119,35 @@ class Task(Settings):
         return f"input   {batch.x[0].tolist()}\nanswers {batch.y[0].tolist()}"
 
 
-def _hidden(new: Callable, rng: Generator, count: int, pool: int, split: str) -> Array:
-    """The hidden rules of `count` sequences, where new(rng, n) draws n rules from the prior.
+# A recipe for a standard model whose loss would otherwise sit on a plateau for long. Use it in a
+# preset, as in `return SHORT_PLATEAUS | dict(layers=4)`. docs/departures.md explains each part.
+SHORT_PLATEAUS: dict[str, Any] = dict(
+    mlp=3, init_scale=1.7, smear=True, qk_norm=2.0, zero_init=True
+)
+SHORT_PLATEAUS |= dict(optimizer="normuon", lr=3e-3, schedule="constant", weight_average=0.99)
 
-    With a pool, training keeps to the same few rules. A model can then memorise them, and need not
-    learn in context. The test split finds it out.
+
+class Pool:
+    """Where a task's hidden rules come from. new(rng, n) draws n of them from the prior.
+
+    With a `size`, training keeps to the same few rules. A model can then memorise them, and need
+    not learn in context. The test split finds it out.
     """
-    if not pool:
-        return new(rng, count)
-    check_numbers(pool * new(np.random.default_rng(0), 1).size, "--pool")
-    fixed = new(np.random.default_rng([0, 0, 2]), pool)  # the same for every seed and step
-    if split == "train":
-        return fixed[rng.integers(pool, size=count)]
-    rules, known = new(rng, count), {rule.tobytes() for rule in fixed}
-    while again := [i for i, rule in enumerate(rules) if rule.tobytes() in known]:
-        rules[again] = new(rng, len(again))  # tables of only 0s and 1s can come up twice
-    return rules
+
+    def __init__(self, new: Callable[[Generator, int], Array], size: int):
+        check_numbers(size * new(np.random.default_rng(0), 1).size, "--pool")
+        self.new, self.fixed = new, new(np.random.default_rng([0, 0, 2]), size)  # for every seed
+        self.known = {hash(rule.tobytes()) for rule in self.fixed}
+
+    def draw(self, rng: Generator, count: int, split: str) -> Array:
+        if not self.known:
+            return self.new(rng, count)
+        if split == "train":
+            return self.fixed[rng.integers(len(self.fixed), size=count)]
+        rules = self.new(rng, count)
+        while again := [i for i, rule in enumerate(rules) if hash(rule.tobytes()) in self.known]:
+            rules[again] = self.new(rng, len(again))  # tables of only 0s and 1s can come up twice
+        return rules
 
 
 # Markov chains -----------------------------------------------------------------------------------
@@ -147,8 +171,12 @@ class Markov(Task):
     vocab: int = flag(3, "number of symbols", 2, 64)
     alpha: float = flag(0.1, "Dirichlet concentration of the table's rows", 1e-3, 1e3)
     context: int = flag(41, "tokens before the query, the paper's L", 2, 2000)
-    answers: str = keyword_flag("last", "after a query, or after every token", choices="last all")
-    pool: int = keyword_flag(0, "train on this many fixed tables; 0 for ever new ones", 0, 65_536)
+    answers: str = flag(
+        "last", "after a query, or after every token", choices="last all", kw_only=True
+    )
+    pool: int = flag(
+        0, "train on this many fixed tables; 0 for ever new ones", 0, 65_536, kw_only=True
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -181,7 +209,7 @@ class Markov(Task):
     @in_random_order
     def sample(self, rng: Generator, batch_size: int, split: str = "train") -> Batch:
         K, parents, at, each = self.n - 1, self._parents(), self._at(), np.arange(batch_size)
-        table = _hidden(self.tables, rng, batch_size, self.pool, split)  # (B, rows, vocab)
+        table = self.rules.draw(rng, batch_size, split)  # (B, rows, vocab)
         uniform = np.full((batch_size, self.vocab), 1 / self.vocab)
         roots = self.stationary(table) if self.answers == "last" else uniform
         x = np.empty((parents.shape[1], batch_size), dtype=np.int64)  # (T + 1, B): to the last y
@@ -201,6 +229,10 @@ class Markov(Task):
             latents={"query": query},
             soft_y=torch.tensor(table[each[:, None], query]).float(),
         )
+
+    @cached_property
+    def rules(self) -> Pool:
+        return Pool(self.tables, self.pool)
 
     def tables(self, rng: Generator, count: int) -> Array:
         """(count, rows, vocab): each row says how likely each symbol is to come next."""
@@ -282,10 +314,6 @@ class Markov(Task):
             f"  the hidden table's row       {batch.target[0, -1].numpy()}"
         )
 
-    @property
-    def _slow_to_sample(self) -> bool:
-        return self.answers == "last" and self.rows > 81  # `stationary` costs the cube of the rows
-
     def stationary(self, table: Array) -> Array:
         """(B, vocab): how often each symbol occurs in the long run of a table (B, rows, vocab)."""
         if len(table) > 1 and len(table) * self.rows**2 > 2**21:  # in halves, to bound the memory
@@ -330,8 +358,11 @@ class Regression(Task):
     link: str = flag("lin", "raise beta . x to the power 1, 2 or 3", choices="lin quad cube")
     d: int = flag(3, "dimension of x", 1, 256)
     examples: int = flag(20, "(x, y) pairs before the query, the paper's N", 1, 1000)
-    answers: str = keyword_flag("last", "at the query, or at every x", choices="last all")
-    pool: int = keyword_flag(0, "train on this many fixed betas; 0 for ever new ones", 0, 65_536)
+    answers: str = flag("last", "at the query, or at every x", choices="last all", kw_only=True)
+    pool: int = flag(
+        0, "train on this many fixed betas; 0 for ever new ones", 0, 65_536, kw_only=True
+    )
+    noise: float = flag(0.0, "standard deviation of the noise on every y", 0, 1000, kw_only=True)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -352,10 +383,12 @@ class Regression(Task):
 
     @in_random_order
     def sample(self, rng: Generator, batch_size: int, split: str = "train") -> Batch:
-        beta = _hidden(self._betas, rng, batch_size, self.pool, split)  # (B, d, 1)
+        beta = self.rules.draw(rng, batch_size, split)  # (B, d, 1)
         x = rng.standard_normal((batch_size, self.examples + 1, self.d), dtype=np.float32)
         projection = x @ beta  # (B, N + 1, 1)
         y = projection ** _POWERS[self.link]
+        if self.noise:
+            y += self.noise * rng.standard_normal(y.shape, dtype=np.float32)
         sequence = np.zeros((batch_size, 2 * self.examples + 1, self.d), dtype=np.float32)
         sequence[:, 0::2] = x
         sequence[:, 1::2, :1] = y[:, :-1]  # each y is padded with zeros to the size of an x
@@ -368,6 +401,10 @@ class Regression(Task):
             latents={"projection": projection[:, asked, 0]},
         )
 
+    @cached_property
+    def rules(self) -> Pool:
+        return Pool(self._betas, self.pool)
+
     def _betas(self, rng: Generator, count: int) -> Array:
         return rng.standard_normal((count, self.d, 1), dtype=np.float32)
 
@@ -375,13 +412,25 @@ class Regression(Task):
         return (output - target).square().sum(-1)  # Eq. C.2
 
     def ideal(self, batch: Batch) -> Tensor | None:
-        """There is no noise, so more examples than dimensions give y away."""
-        if self.answers == "last":
-            return batch.y if self.examples > self.d else None
-        if self.link == "quad" and self.d > 8:  # too many signs to try
+        """The mean of y given the examples. It is not known for a power with noise."""
+        seen = (batch.at // 2).tolist()  # how many examples each answer has
+        if self.noise:
+            return self._ridge(batch, seen) if self.link == "lin" else None
+        if self.link == "quad" and any(8 < k <= self.d for k in seen):  # too many signs to try
             return None
-        early = [self._expected_y(batch, k) for k in range(min(self.d, self.examples) + 1)]
-        return torch.cat([torch.stack(early, 1).float(), batch.y[:, len(early) :]], 1)
+        ideal = batch.y.clone()  # more examples than dimensions give y away
+        for shot, k in enumerate(seen):
+            if k <= self.d:
+                ideal[:, shot] = self._expected_y(batch, k)
+        return ideal
+
+    def _ridge(self, batch: Batch, seen: list[int]) -> Tensor:
+        """With beta ~ N(0, I), the best guess is ridge regression, with a penalty of noise^2."""
+        x, y, guesses = batch.x[:, 0::2].double(), batch.x[:, 1::2, :1].double(), []
+        for k in seen:
+            gram = x[:, :k].mT @ x[:, :k] + self.noise**2 * torch.eye(self.d)
+            guesses.append(x[:, [k]] @ torch.linalg.solve(gram, x[:, :k].mT @ y[:, :k]))
+        return torch.cat(guesses, 1).float()
 
     def _expected_y(self, batch: Batch, k: int) -> Tensor:
         """(B, 1): the mean of y over the betas that fit k examples. For lin it is least squares."""
@@ -402,7 +451,7 @@ class Regression(Task):
             return {}
         x, y, k = batch.x[:, 0::2], batch.x[:, 1::2, :1], batch.at // 2
         gradients = F.pad(x[:, :-1] * y, (0, 0, 1, 0)).cumsum(1)  # summed over the examples so far
-        beta = gradients[:, k] / (k[:, None] + self.d + 1)
+        beta = gradients[:, k] / (k[:, None] + self.d + 1 + self.noise**2)
         return {"one gradient step": (beta * x[:, k]).sum(-1, keepdim=True)}
 
     def metrics(self, output: Tensor, batch: Batch) -> dict[str, Tensor]:
@@ -418,88 +467,78 @@ class Regression(Task):
         return "\n".join([*lines, f"x = {x[-1]}   y = ?   (the answer is {batch.y[0, -1, 0]:.2f})"])
 
 
-# Modular exponentials ----------------------------------------------------------------------------
-# A shot is one (x, y) pair. An m-m-n curriculum has three blocks of shots: m of a^x and m of b^x,
-# the subtasks, then n of the composite b^(a^x). With m = 0 it is called vanilla.
+# Compositions ------------------------------------------------------------------------------------
+# A shot is one (x, y) pair. An m-m-n curriculum has three blocks of shots: m of f(x) and m of g(x),
+# the subtasks, then n of the composite g(f(x)). With m = 0 it is called vanilla.
 
 
-@dataclass
-class Modexp(Task):
-    """Predict a^x, b^x and then b^(a^x) mod P, for an (a, b) that is new in every sequence."""
+class Composition(Task):
+    """What Compose and Modexp share. A sequence hides a pair: a chooses its f, and b its g."""
 
-    p: int = flag(59, "the prime modulus", 5, 1000)
-    curriculum: str = flag("10-10-4", "examples of a^x, b^x and b^(a^x); vanilla is 0-0-24")
-    hard_pairs: int = flag(0, "training pairs with the hard a = (P + 1) / 2; 0 for the usual 80%")
-    test_pairs: list[tuple[int, int]] = field(default_factory=list, repr=False)
+    curriculum: str
+    test_pairs: list[tuple[int, int]]
 
     # A mismatch split is the test split, but its subtask blocks show another a, b, or both.
     splits = ("train", "test", "mismatch", "mismatch-a", "mismatch-b")
-    block_names = ("a^x", "b^x", "b^(a^x)")
+    block_names: ClassVar[tuple[str, ...]] = ("f(x)", "g(x)", "g(f(x))")
+    ingredients: ClassVar[dict[str, tuple]] = {"inner": ("a", "x")}
+    inherited = ("test_pairs",)
+
+    def tables(self) -> tuple[Array, Array, Array]:
+        """f[a, x], g[b, x], and inner[a, x], which is the value that the composite gives to g."""
+        raise NotImplementedError
+
+    def choices(self) -> tuple[Array, Array]:
+        """The values that a and b can take."""
+        return np.arange(len(self.f)), np.arange(len(self.g))
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        p = self.p
-        if any(p % k == 0 for k in range(2, p)):
-            raise UserError(f"--p {p} is not prime: try 23, 37 or 59")
         if not (match := re.fullmatch(r"(\d+)\D+\1\D+0*([1-9]\d*)", self.curriculum)):
             raise UserError(f"--curriculum {self.curriculum}: use m-m-n with n > 0, as in 10-10-4")
         self.m, self.n = m, n = int(match[1]), int(match[2])
         self.curriculum = f"{m}-{m}-{n}"
-        if max(m, n) > p:
-            raise UserError(f"--curriculum {m}-{m}-{n}: a block has at most --p {p} distinct x's")
-        self.power = np.array([[pow(g, e, p) for e in range(p)] for g in range(p)], np.int64)
-        # b^e mod P depends only on e mod P - 1, so that is all the composite needs of a^x.
-        self.inner = np.array([[pow(g, e, p - 1) for e in range(p)] for g in range(p)], np.int64)
-        # a and b are primitive roots: their powers visit all of 1 to P - 1, and so 1 only once.
-        self.roots = np.flatnonzero((self.power[:, 1:] == 1).sum(1) == 1)
-        self.pairs = [(a, b) for a in self.roots.tolist() for b in self.roots.tolist()]
+        if 2 * m + n > 1000:
+            raise UserError(f"--curriculum {self.curriculum}: the limit is 1,000 shots")
+        self.f, self.g, self.inner = tables = list(map(np.array, self.tables()))
+        self.size = self.f.shape[-1]  # of the alphabet
+        if not all(
+            t.shape[1:] == (self.size,) and 0 <= t.min() <= t.max() < self.size for t in tables
+        ):
+            raise UserError("each of the tables must be (functions, symbols), and hold symbols")
+        self.every_a, self.every_b = self.choices()
+        self.pairs = list(itertools.product(self.every_a.tolist(), self.every_b.tolist()))
         held_out = {(a, b) for a, b in self.test_pairs or self.hold_out()}
-        if not held_out < set(self.pairs):
-            raise UserError(f"the test pairs must be some of the pairs of primitive roots of {p}")
+        if not set() < held_out < set(self.pairs):
+            raise UserError(f"{self} must hold out some of its pairs: give it more functions")
         self.test_pairs = sorted(held_out)
         self.train_pairs = [pair for pair in self.pairs if pair not in held_out]
-        hard = sum(2 * a == p + 1 for a, _ in self.train_pairs)
-        if self.hard_pairs not in (0, hard):
-            raise UserError(f"--hard-pairs: this split has {hard} with a = {(p + 1) // 2}: drop it")
 
     def hold_out(self) -> list[tuple[int, int]]:
-        """A fixed 20% of the pairs. Sparing one per root leaves every a and b in training."""
-        rng = np.random.default_rng(0)
-        spared = set(zip(self.roots, rng.permutation(self.roots), strict=True))
+        """A fixed 20% of the pairs."""
+        return self.dispensable()[: round(0.2 * len(self.pairs))]
+
+    def dispensable(self) -> list[tuple[int, int]]:
+        """The pairs in a fixed random order, but for some that keep every a and b in training."""
+        rng, most = np.random.default_rng(0), max(len(self.every_a), len(self.every_b))
+        partners = np.resize(self.every_a, most), np.resize(rng.permutation(self.every_b), most)
+        spared = set(zip(*partners, strict=True))
         others = [pair for pair in self.pairs if pair not in spared]
-        others = [others[i] for i in rng.permutation(len(others))]
-        test = others[: round(0.2 * len(self.pairs))]
-        if self.hard_pairs:  # Appendix B.3. 30^x mod 58 is always 30, but for x = 0.
-            hard = [(a, b) for a, b in others if 2 * a == self.p + 1]
-            test = [pair for pair in test if pair not in hard]
-            test += hard[: max(0, len(self.roots) - self.hard_pairs)]
-        return test
+        return [others[i] for i in rng.permutation(len(others))]
 
     @property
     def blocks(self) -> Array:
-        """(A,): the block of each shot, 0 for a^x, 1 for b^x and 2 for b^(a^x)."""
+        """(A,): the block of each shot, 0 for f, 1 for g and 2 for the composite."""
         return np.repeat([0, 1, 2], [self.m, self.m, self.n])
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        return self.p, self.p, 2 * len(self.blocks)
-
-    def preset(self, name: str) -> dict[str, Any]:
-        if name == "paper":  # 2e8 sequences
-            model: dict[str, Any] = dict(layers=8, heads=8, width=128, mlp=4)
-            return model | dict(steps=390_625, batch_size=512, lr=7.5e-4, schedule="constant")
-        model = dict(layers=4, heads=2, width=96, mlp=3, init_scale=1.7, smear=True, qk_norm=2.0)
-        recipe = dict(optimizer="normuon", lr=3e-3, weight_decay=0.01, schedule="constant")
-        recipe |= dict(zero_init=True, weight_average=0.99, mixed_precision=True, eval_size=1000)
-        # Vanilla takes all its steps: it fits its training pairs long before it handles new ones.
-        goal = "zero_shot=0.999" if self.m else "last_shot=0.999"
-        return model | recipe | dict(steps=20_000, train_goal=goal, stop_at_goal=self.m > 0)
+        return self.size, self.size, 2 * len(self.blocks)
 
     def answer(self, block: Array | int, a: Array | int, b: Array | int, x: Array | int) -> Array:
-        """a^x, b^x or b^(a^x) mod P, according to the block. The arguments broadcast."""
-        base = np.where(block == 0, a, b)
-        exponent = np.where(block == 2, self.inner[a, x], x)
-        return self.power[base, exponent]
+        """f(x), g(x) or g(inner), according to the block. The arguments broadcast."""
+        given_to_g = np.where(block == 2, self.inner[a, x], x)
+        return np.where(block == 0, self.f[a, x], self.g[b, given_to_g])
 
     @in_random_order
     def sample(self, rng: Generator, batch_size: int, split: str = "train") -> Batch:
@@ -507,18 +546,22 @@ class Modexp(Task):
             raise UserError(f"--split {split} changes the subtasks, and {self.curriculum} has none")
         pairs = self.train_pairs if split == "train" else self.test_pairs
         a, b = rng.choice(pairs, batch_size).T[:, :, None]  # (B, 1) each
-        order = rng.random((3, batch_size, self.p)).argsort(-1)  # x's are distinct within a block
+        # A block goes through the alphabet in a random order, and if it is longer, through another.
+        rounds = math.ceil(max(self.m, self.n) / self.size)
+        order = (
+            rng.random((3, batch_size, rounds, self.size)).argsort(-1).reshape(3, batch_size, -1)
+        )
         x = np.hstack([order[0, :, : self.m], order[1, :, : self.m], order[2, :, : self.n]])
         block = self.blocks
-        if self.m == 0 and split == "train":  # vanilla: two single exponentials to one double
+        if self.m == 0 and split == "train":  # vanilla: f, g or the composite, all the way
             block = rng.integers(3, size=(batch_size, 1))
-        shown_a = self.other_root(rng, a) if split in ("mismatch", "mismatch-a") else a
-        shown_b = self.other_root(rng, b) if split in ("mismatch", "mismatch-b") else b
+        shown_a = another(rng, a, self.every_a) if split in ("mismatch", "mismatch-a") else a
+        shown_b = another(rng, b, self.every_b) if split in ("mismatch", "mismatch-b") else b
         # From here on, a and b are (B, A): the pair behind each shot. Only a mismatch has two.
         a, b = np.where(block == 2, a, shown_a), np.where(block == 2, b, shown_b)
         y = self.answer(block, a, b, x)
         latents = dict(a=a, b=b, x=x, y=y, block=block)
-        latents["inner"] = np.where(block == 0, y, self.inner[a, x])  # a^x, as its block needs it
+        latents["inner"] = np.where(block == 0, y, self.inner[a, x])  # f(x), as its block needs it
         latents["composed"] = self.answer(block, shown_a, shown_b, x)  # y, going by the subtasks
         weights = 1 / np.bincount(self.blocks)[self.blocks]  # each block counts the same
         return Batch(
@@ -529,30 +572,26 @@ class Modexp(Task):
             latents={name: np.broadcast_to(value, x.shape) for name, value in latents.items()},
         )
 
-    def other_root(self, rng: Generator, root: Array) -> Array:
-        shift = rng.integers(1, len(self.roots), size=root.shape)
-        return self.roots[(np.searchsorted(self.roots, root) + shift) % len(self.roots)]
-
     def ideal(self, batch: Batch) -> Tensor:
         """The pairs that agree with every example so far vote, or else with the latest one."""
-        every_pair, blocks = np.array(self.pairs).T, batch.latents["block"]
-        votes = np.zeros((*batch.y.shape, self.p), dtype=np.float32)
+        (a, b), blocks = np.array(self.pairs).T, batch.latents["block"]
+        votes = np.zeros((*batch.y.shape, self.size), dtype=np.float32)
         for i, sequence in enumerate(batch.x.view(len(votes), -1, 2).tolist()):
-            voters = every_pair
+            voters = everyone = np.arange(len(a))
             for shot, (x, y) in enumerate(sequence):
-                guess = self.answer(blocks[i, shot], voters[0], voters[1], x)
-                votes[i, shot] = np.bincount(guess, minlength=self.p) / len(guess)
-                if not votes[i, shot, y]:  # as after mismatched subtasks: start again from here
-                    voters = every_pair
-                    guess = self.answer(blocks[i, shot], voters[0], voters[1], x)
-                voters = voters[:, guess == y] if y in guess else every_pair
+                guess = self.answer(blocks[i, shot], a[voters], b[voters], x)
+                votes[i, shot] = np.bincount(guess, minlength=self.size) / len(guess)
+                voters = voters[guess == y]
+                if not len(voters):  # as after mismatched subtasks: start again from this example
+                    agreeing = self.answer(blocks[i, shot], a, b, x) == y
+                    voters = everyone[agreeing] if agreeing.any() else everyone
         return torch.from_numpy(votes).log_()
 
     def counterfactual(self, latents: dict[str, Array]) -> Array:
-        """Our guess at the model's last step: b^inner, whatever a and x are."""
+        """Our guess at the model's last step: g(inner), whatever a and x are."""
         block, inner = latents["block"], latents["inner"]
-        exponent = np.where(block == 2, inner, latents["x"])
-        return np.where(block == 0, inner, self.power[latents["b"], exponent])
+        given_to_g = np.where(block == 2, inner, latents["x"])
+        return np.where(block == 0, inner, self.g[latents["b"], given_to_g])
 
     def summary(self, metrics: dict[str, Tensor]) -> dict[str, Tensor]:
         accuracy = metrics["accuracy"].mean(0)
@@ -562,23 +601,137 @@ class Modexp(Task):
         first = {name: value[0] for name, value in batch.latents.items()}
         lines = {"shot": range(len(self.blocks)), "x": first["x"], "y": first["y"]}
         lines |= {name: first[name] for name in ("block", "a", "b", "inner")}
+        f, g, both = self.block_names
         return (
             f"{columns(lines)}\n"
-            f"The model reads only x y x y ..., and predicts each y at its x. Mod {self.p}, y is\n"
-            f"a^x in block 0, b^x in block 1, and b^inner in block 2.\n"
-            f"inner is a^x mod {self.p - 1}, except in block 0, where it is y itself."
+            f"The model reads only x y x y ..., and predicts each y at its x.\n"
+            f"y is {f} in block 0, {g} in block 1, and {both} in block 2.\n"
+            f"a chooses the first function and b the second, to which block 2 gives `inner`."
         )
+
+
+del TASKS["composition"]  # which has no tables
+
+
+def another(rng: Generator, value: Array, among: Array) -> Array:
+    shift = rng.integers(1, len(among), size=value.shape)
+    return among[(np.searchsorted(among, value) + shift) % len(among)]
+
+
+@dataclass
+class Compose(Composition):
+    """Predict f(x), g(x) and then g(f(x)), for an f and a g that are new in every sequence."""
+
+    symbols: int = flag(6, "values of x and y", 2, 1000)
+    functions: int = flag(12, "random tables that f is one of, and as many others for g", 2, 300)
+    curriculum: str = flag("4-4-4", "examples of f(x), g(x) and g(f(x)); vanilla is 0-0-12")
+    test_pairs: list[tuple[int, int]] = field(default_factory=list, repr=False)
+
+    def tables(self) -> tuple[Array, Array, Array]:
+        # RandomState draws the same numbers in every version of numpy.
+        f, g = np.random.RandomState(0).randint(
+            self.symbols, size=(2, self.functions, self.symbols)
+        )
+        return f, g, f
+
+    def preset(self, name: str) -> dict[str, Any]:
+        recipe = dict(lr=6e-3, weight_decay=0.1, weight_average=0.98, steps=1500, eval_size=400)
+        return SHORT_PLATEAUS | dict(layers=6, width=32) | recipe
+
+
+@dataclass
+class Modexp(Composition):
+    """Predict a^x, b^x and then b^(a^x) mod P, for an (a, b) that is new in every sequence."""
+
+    p: int = flag(59, "the prime modulus", 5, 1000)
+    curriculum: str = flag("10-10-4", "examples of a^x, b^x and b^(a^x); vanilla is 0-0-24")
+    hard_pairs: int = flag(0, "training pairs with the hard a = (P + 1) / 2; 0 for the usual 80%")
+    test_pairs: list[tuple[int, int]] = field(default_factory=list, repr=False)
+
+    block_names = ("a^x", "b^x", "b^(a^x)")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        hard = sum(2 * a == self.p + 1 for a, _ in self.train_pairs)
+        if self.hard_pairs not in (0, hard):
+            raise UserError(f"--hard-pairs: this split has {hard} with the hard a: drop it")
+
+    def tables(self) -> tuple[Array, Array, Array]:
+        p = self.p
+        if any(p % k == 0 for k in range(2, p)):
+            raise UserError(f"--p {p} is not prime: try 23, 37 or 59")
+        power = np.array([[pow(g, e, p) for e in range(p)] for g in range(p)])
+        # b^e mod P depends only on e mod P - 1, so that is all the composite needs of a^x.
+        return power, power, np.array([[pow(g, e, p - 1) for e in range(p)] for g in range(p)])
+
+    def choices(self) -> tuple[Array, Array]:
+        """The primitive roots: their powers visit all of 1 to P - 1, and so 1 only once."""
+        roots = np.flatnonzero((self.f[:, 1:] == 1).sum(1) == 1)
+        return roots, roots
+
+    def hold_out(self) -> list[tuple[int, int]]:
+        test = super().hold_out()
+        if self.hard_pairs:  # Appendix B.3. 30^x mod 58 is always 30, but for x = 0.
+            hard = [(a, b) for a, b in self.dispensable() if 2 * a == self.p + 1]
+            test = [pair for pair in test if pair not in hard]
+            test += hard[: max(0, len(self.every_b) - self.hard_pairs)]
+        return test
+
+    def preset(self, name: str) -> dict[str, Any]:
+        if name == "paper":  # 2e8 sequences
+            model: dict[str, Any] = dict(layers=8, heads=8, width=128, mlp=4)
+            return model | dict(steps=390_625, batch_size=512, lr=7.5e-4, schedule="constant")
+        recipe = dict(steps=20_000, weight_decay=0.01, mixed_precision=True, eval_size=1000)
+        # Vanilla takes all its steps: it fits its training pairs long before it handles new ones.
+        goal = dict(train_goal="zero_shot=0.999" if self.m else "last_shot=0.999")
+        return SHORT_PLATEAUS | dict(layers=4, width=96, stop_at_goal=self.m > 0) | recipe | goal
+
+
+# Making a task from a command line, and printing it ----------------------------------------------
 
 
 def columns(lines: Mapping[str, Any]) -> str:
     return "\n".join(f"{k:9}" + " ".join(f"{v:2.4g}" for v in row) for k, row in lines.items())
 
 
+def task_class(name: str) -> Any:
+    if name.lower() not in TASKS:
+        advice = "add its class to tasks.py, or name its file with --import"
+        raise UserError(f"the task {name} is none of {', '.join(TASKS)}: {advice}")
+    return TASKS[name.lower()]
+
+
+def task_from(parser: Parser) -> Task:
+    """The task that --task names, built from its own flags."""
+    parser.add_argument("--task", help=f"{', '.join(TASKS)} [markov]")
+    cls = task_class((name := parser.peek().task) or "markov")
+    task = cls(**(typed := parser.typed(cls)))
+    task.typed = ["task", *typed] if name else [*typed]
+    return task
+
+
+def varied(task: Task, text: str) -> Task:
+    """The task with some flags changed, as in "n=3", or another, as in "task=caesar,letters=3"."""
+    changes = cli.assignments(text)
+    cls = task_class(changes.pop("task", type(task).__name__))
+    kept = chosen(task) if cls is type(task) else {}
+    other = cls(**(typed := kept | cli.pick_all(changes, cls)))
+    other.typed = [*typed]
+    return other
+
+
+def chosen(task: Task) -> dict[str, Any]:
+    """The flags that were typed or, in Python, those that are not at their defaults."""
+    if task.typed is None:
+        return cli.changed(task)
+    return {key: value for key, value in asdict(task).items() if key in task.typed}
+
+
 @script
 def main(argv: list[str]) -> None:
-    parser = Parser("Print one annotated sequence of a task.")
-    task = parser.read_task(argv)
-    parser.add_choice("--split", task.splits, "which sequences")
+    parser = Parser("Print one annotated sequence of a task.", argv)
+    task = task_from(parser)
+    parser.add_argument("--split", default="train", choices=task.splits, help="[train]")
     parser.add_argument("--seed", default=0, type=int, help="which sequence [0]")
     args = parser.parse_args(argv)
     if args.seed < 0:
@@ -588,6 +741,7 @@ def main(argv: list[str]) -> None:
         print(task.__doc__, task.describe(batch), sep="\n\n")
 
 
-keep_released_names(globals(), "tasks")  # so that older programs go on working
 if __name__ == "__main__":
-    main()
+    import tasks  # as a module, so that a file under --import adds to the same TASKS
+
+    tasks.main()

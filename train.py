@@ -1,4 +1,4 @@
-"""The training loop, and what it needs: batches, an optimiser, evaluation and settings.
+"""The training loop, and what it needs: batches, optimisers, evaluation and checkpoints.
 
     python train.py --task markov --n 2 --save ckpt.pt
     python train.py --task markov --n 3 --init ckpt.pt
@@ -9,79 +9,109 @@ Transfer, or Sec. 2.2 of Curricula. The shape letters are explained in model.py.
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import json
 import math
 import os
-from collections.abc import Collection, Iterator
-from dataclasses import asdict, dataclass, field, replace
+import shlex
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, einsum, nn
 
-from model import EVERYWHERE, Config, Hook, Positions, Transformer, no_hook
-from nanoicl import checks, flags, folder, keep_released_names, keeper, machine, muon, source
-from nanoicl.flags import Settings, UserError, flag, list_flag, user_path
-from tasks import Batch, Task
+from model import EVERYWHERE, Config, HookAt, Hooks, Misfit, Positions, Transformer, no_hook
+from nanoicl import checks, cli, files, logs, machine, store
+from nanoicl.cli import Settings, UserError, flag, say, user_path
+from nanoicl.machine import Machine
+from nanoicl.muon import Muon
+from tasks import Array, Batch, Task, chosen, task_class, task_from
 
 
 def train(run: Run, out: Path, compile: bool = False) -> None:
     """Train run.model on run.task until run.finished, saving to the folder `out`."""
-    task, recipe = run.task, run.recipe
-    optimizer = muon.Together(make_optimizers(run), run)  # AdamW and Muon, driven as one
-    network = machine.Network(run.model, compile, recipe.mixed_precision)  # the model, but faster
-    exam = Exam(task, recipe.eval_size, recipe.goal)  # fixed sequences, on which the log is taken
+    task, recipe, device = run.task, run.recipe, machine.device_of(run.model)
+    # The updates move `model`. run.model, which is evaluated and saved, follows it.
+    model = copy.deepcopy(run.model).train()
+    optimizers = make_optimizers(model, recipe)
+    restore_moments(model, optimizers, run.moments)  # a new run has none
+    forward = machine.compiled(model, held_out(task, recipe.batch_size).x) if compile else model
+    in_bfloat16 = recipe.mixed_precision and machine.has_bfloat16(device)
+    exam = Exam(task, recipe.eval_size)  # fixed sequences, on which the log is taken
+    if not run.rows:  # step 0
+        exam.take(run)
+        save(run, out)
+    began, last_save = time.monotonic() - run.seconds, run.seconds
 
-    with keeper.keeping(run, out, optimizer, exam) as evaluate_and_save:  # which evaluates step 0
-        for batch in batches(run):  # new sequences for every update
-            machine.seed_dropout(recipe.seed, run.step)  # in case you add some
-            for part in network.slices(batch):  # the whole batch, unless it is too large at once
-                output = network(part.x, part.at)  # (B, A, d_out): a prediction for each answer
-                losses = task.loss(output, part.y)  # (B, A): by default, the cross-entropy
-                loss = (losses @ part.weights).sum() / len(batch.x)  # the weights (A,) sum to 1
-                loss.backward()  # the parts' gradients add up to that of the batch's mean loss
+    with machine.stop_requests() as asked_to_stop:  # Ctrl-C now waits for the end of an update
+        for x, y, at, weights in batches(run):
+            for rows in machine.slices(model, x):  # the whole batch, unless it is large
+                with torch.autocast(device.type, torch.bfloat16, enabled=in_bfloat16):
+                    output = forward(x[rows], at)  # (B, A, d_out): a prediction for each answer
+                losses = task.loss(output.float(), y[rows])  # (B, A)
+                loss = (losses @ weights).sum() / len(x)  # the weights (A,) sum to 1
+                loss.backward()  # the slices' gradients add up to that of the batch's mean loss
+            machine.average_gradients(model)  # if torchrun has split the batch among processes
             if recipe.clip:
-                nn.utils.clip_grad_norm_(run.model.parameters(), recipe.clip)
-            optimizer.step(lr=recipe.rate(run.step))
-            optimizer.zero_grad()
+                nn.utils.clip_grad_norm_(model.parameters(), recipe.clip)
+            for optimizer in optimizers:
+                optimizer.param_groups[0]["lr"] = recipe.rate(run.step)
+                optimizer.step()
+                optimizer.zero_grad()
             run.step += 1
-            if recipe.weight_average:
-                # The model that is evaluated and saved is then a running average of the weights.
-                # It is kept aside, and the updates go on from the weights themselves. It is a
-                # plain mean at first, so that the random initial ones are soon forgotten.
-                optimizer.average_weights(share=max(1 - recipe.weight_average, 1 / run.step))
-            evaluate_and_save()  # exam.take(run) in float32, when it is due. Ctrl-C stops us here.
+            run.seconds = round(time.monotonic() - began, 2)
+            # Without --weight-average the share is 1, so run.model is a copy of `model`. With it,
+            # the average is a plain mean at first, so that the random start is soon forgotten.
+            follow(run.model, model, share=max(1 - recipe.weight_average, 1 / run.step))
+
+            if run.step % recipe.eval_every == 0 or run.snapshot_due:
+                exam.take(run)
+            stopping = asked_to_stop()
+            if stopping or run.snapshot_due or run.seconds > last_save + 60:
+                run.moments = moments_of(model, optimizers, recipe)
+                save(run, out)
+                last_save = run.seconds
+            if stopping:
+                break
+    if asked_to_stop():  # even if that was during the last save
+        raise UserError(f"stopped and saved at step {run.step}: add --resume to go on")
 
 
-def batches(run: Run) -> Iterator[Batch]:
-    """The remaining batches. They depend on the seed and the step alone, so a run can resume."""
-    size, device = run.recipe.batch_size, machine.device_of(run.model)
-    rank, ranks = machine.world()
-    ahead = checks.batches_at_once(run.task, size, run.recipe.steps)  # one large draw is faster
-    first = run.step
-    for step in range(first, run.recipe.steps):
-        if run.finished:
-            break
-        if step == first or step % ahead == 0:
-            rng = np.random.default_rng([run.recipe.seed, step // ahead, 1])  # never held_out's
-            many = checks.checked_sample(run.task, rng, ahead * size, "train")
-            labels = many.target if run.recipe.labels == "soft" else many.y
-            tensors = (many.x, labels, many.at, many.weights)
-            x, y, at, weights = (t.to(device, non_blocking=device.type == "cuda") for t in tensors)
-        start = step % ahead * size
-        mine = slice(start + rank, start + size, ranks)  # all, unless several processes share them
-        yield Batch(x[mine], y[mine], at, weights)
+def batches(run: Run) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
+    """New sequences for each update. They depend on the seed and step alone, so runs resume."""
+    recipe, device = run.recipe, machine.device_of(run.model)
+    rank, processes = machine.world()  # 0 and 1, unless torchrun has started several
+    # One large draw is much faster than many small ones, so we draw for several updates at once.
+    one = held_out(run.task, 1, "train")
+    sequences = min(4096, 2**24 // (one.x.numel() + one.target.numel()))  # fewer if they are large
+    updates = max(1, sequences // recipe.batch_size)
+    in_hand = None
+    while not run.finished:  # the loop counts run.step up between our turns
+        draw, place = divmod(run.step, updates)
+        if draw != in_hand:
+            rng = np.random.default_rng([recipe.seed, draw, 1])  # the 1 sets it apart from the exam
+            many = checks.checked_sample(run.task, rng, updates * recipe.batch_size, "train")
+            labels = many.target if recipe.labels == "soft" else many.y
+            x, y, at, weights = (t.to(device) for t in (many.x, labels, many.at, many.weights))
+            in_hand = draw
+        machine.seed_torch(hash((recipe.seed, run.step, rank)) % 2**32)  # in case you add dropout
+        start = place * recipe.batch_size
+        mine = slice(start + rank, start + recipe.batch_size, processes)
+        yield x[mine], y[mine], at, weights
 
 
-def make_optimizers(run: Run) -> list[torch.optim.Optimizer]:
+def make_optimizers(model: Transformer, recipe: Recipe) -> list[torch.optim.Optimizer]:
     """Muon for the blocks' matrices if the recipe asks for it, and AdamW for all the rest."""
-    recipe, weights = run.recipe, dict(run.model.named_parameters())
+    weights = dict(model.named_parameters())
     for name in checks.matching(recipe.freeze, weights):
         weights[name].requires_grad_(False)
     trained = [weight for weight in weights.values() if weight.requires_grad]
-    matrices = {weight for weight in run.model.blocks.parameters() if weight.ndim > 1}
+    matrices = {weight for weight in model.blocks.parameters() if weight.ndim > 1}
     in_muon = matrices if recipe.optimizer in ("muon", "normuon") else set()
     for_muon = [weight for weight in trained if weight in in_muon]
     for_adamw = [weight for weight in trained if weight not in in_muon]
@@ -89,13 +119,17 @@ def make_optimizers(run: Run) -> list[torch.optim.Optimizer]:
     # so its learning rate, for the decay too, is four times --lr. NorMuon also makes the updates
     # of a matrix's neurons even in size.
     normuon = recipe.optimizer == "normuon"
-    optimizers = [
-        muon.Muon(for_muon, recipe.weight_decay, even=normuon, lr_factor=4, momentum=0.92),
+    return [
+        Muon(for_muon, recipe.weight_decay, even=normuon, lr_factor=4, momentum=0.92),
         torch.optim.AdamW([{"params": for_adamw}], weight_decay=recipe.weight_decay, fused=True),
     ]
-    for optimizer, state in zip(optimizers, run.moments, strict=False):  # if the run is resumed
-        optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
-    return optimizers
+
+
+@torch.no_grad()
+def follow(average: Transformer, model: Transformer, share: float) -> None:
+    """average = (1 - share) * average + share * model, for all the weights in one call."""
+    torch._foreach_lerp_(list(average.parameters()), list(model.parameters()), share)
+    torch._foreach_copy_(list(average.buffers()), list(model.buffers()))  # a fork's may change
 
 
 # Evaluation --------------------------------------------------------------------------------------
@@ -104,23 +138,23 @@ def make_optimizers(run: Run) -> list[torch.optim.Optimizer]:
 class Exam:
     """What a run's log is measured on. A training loss below the test loss means memorising."""
 
-    def __init__(self, task: Task, size: int, goal: Collection[str] = ()):
-        self.task, self.test, self.seen = task, held_out(task, size), held_out(task, size, "train")
-        self.goal, self.baselines = goal, baselines(task, self.test) | _curves(task, self.test)
+    def __init__(self, task: Task, size: int):
+        self.test, self.seen = held_out(task, size, "test"), held_out(task, size, "train")
+        self.same = torch.equal(self.seen.x, self.test.x) and torch.equal(self.seen.y, self.test.y)
+        self.references = references(task, self.test)
 
-    def take(self, run: Run) -> dict[str, Any]:
-        """A row of the log. An evaluation that meets the goal counts towards Run.finished."""
-        row = self.row(run.model)
-        if run.recipe.goal and not run.recipe.missed(row):
-            run.reached += 1
-        return row
-
-    def row(self, model: Transformer) -> dict[str, Any]:
-        row = evaluate(model, self.task, self.test)
-        one_split = torch.equal(self.seen.x, self.test.x) and torch.equal(self.seen.y, self.test.y)
-        seen = row if one_split else evaluate(model, self.task, self.seen)
-        logged = [key for key in seen if key in ("loss", *self.goal)]
-        return row | {f"train_{key}": seen[key] for key in logged} | self.baselines
+    def take(self, run: Run) -> None:
+        """Add a row to the run's log, and print it."""
+        recipe, scores = run.recipe, evaluate(run.model, run.task, self.test)
+        if not math.isfinite(scores["loss"]):
+            raise UserError(f"diverged by step {run.step}: lower --lr, or check `loss`")
+        seen = scores if self.same else evaluate(run.model, run.task, self.seen)
+        scores |= {f"train_{key}": seen[key] for key in ("loss", *recipe.goal)}
+        clock = dict(step=run.step, sequences=run.step * recipe.batch_size, seconds=run.seconds)
+        run.rows.append(clock | scores | self.references)
+        if run.step % recipe.eval_every == 0 or run.finished:  # and not for a snapshot alone
+            run.reached += bool(recipe.goal) and not recipe.missed(scores)
+            say(logs.progress(run.rows[-1], recipe.steps))
 
 
 def held_out(task: Task, size: int, split: str = "test") -> Batch:
@@ -128,79 +162,109 @@ def held_out(task: Task, size: int, split: str = "test") -> Batch:
     return checks.checked_sample(task, np.random.default_rng(0), size, split)
 
 
-def predict(model: Transformer, x: Tensor, at: Positions, hook: Hook = no_hook) -> Tensor:
-    """model(x, at) without gradients, as a CPU tensor. The hook is called for each slice."""
-    x, device = checks.sequences(x, model.config.d_in), machine.device_of(model)
-    checks.require_sites(model, x, hook)
-    with machine.in_mode(model, training=False):
-        parts = x.split(machine.slice_size(model, x))
-        return torch.cat([model(part.to(device), at, hook).cpu() for part in parts])
+def predict(model: Transformer, x: Tensor, at: Positions, hook: Hooks = no_hook) -> Tensor:
+    """model(x, at) without gradients, on the CPU. A hook sees every sequence and position, once."""
+    x = checks.as_tensor(x)
+    with machine.evaluating(model), cli.advice("", Misfit):
+        if hook is no_hook:
+            return torch.cat([model(x[rows], at).cpu() for rows in machine.slices(model, x)])
+        checks.check_numbers(len(x) * machine.largest(model, x), "the number of sequences")
+        return model(x, EVERYWHERE, hook).cpu()[:, at]
 
 
-def evaluate(model: Transformer, task: Task, test: Batch, hook: Hook = no_hook) -> dict[str, Any]:
-    """The loss and the task's metrics. A hook sees every position, of one slice at a time."""
-    if hook is no_hook:
+def evaluate(model: Transformer, task: Task, test: Batch, hook: Hooks = no_hook) -> dict[str, Any]:
+    """The loss, the task's metrics and, if it has a graph, every head's scores."""
+    graph, patterns = task.graph(), list[Tensor]()
+    few = max(1, min(256, 2**26 // (model.config.layers * machine.largest(model, test.x))))
+
+    def keep(layer: int, site: str, value: Tensor) -> None:
+        if site == "pattern" and graph is not None:
+            patterns.append(value[:few].to("cpu", copy=True))
+
+    if hook is no_hook:  # then the outputs can be computed in slices, and the patterns apart
         output = predict(model, test.x, test.at)
+        if graph is not None:
+            predict(model, test.x[:few], test.at, keep)
     else:
-        output = predict(model, test.x, EVERYWHERE, hook)[:, test.at]
+        output = predict(model, test.x, test.at, [*(hook if type(hook) is list else [hook]), keep])
     metrics = {"loss": task.loss(output, test.target), **task.metrics(output, test)}
     metrics = {name: value.float() for name, value in metrics.items()}
     row = {name: value.mean(0) @ test.weights for name, value in metrics.items()}
     row |= task.summary(metrics)
     if len(test.at) > 1:
         row |= {f"{name}_by_shot": value.mean(0) for name, value in metrics.items()}
-    if (graph := task.graph()) is not None:
-        with checks.if_hooked():
-            row["parent_attention"] = parent_attention(model, test.x[:256], graph)
+    if graph is not None and len(patterns) == model.config.layers:
+        row |= head_scores(torch.stack(patterns), test.take(slice(few)), graph)
+        row["parent_attention"] = row["on_parents"][0]
     return {name: value.double().round(decimals=6).tolist() for name, value in row.items()}
 
 
-def baselines(task: Task, test: Batch) -> dict[str, float]:
-    """The loss of a model that outputs zeros, and of the ideal one."""
-    zeros = torch.zeros(*test.y.shape[:2], task.shape[1])
-    return {
-        name: round(float(task.loss(output, test.target).mean(0) @ test.weights), 6)
-        for name, output in dict(chance_loss=zeros, ideal_loss=task.ideal(test)).items()
-        if output is not None
+def head_scores(patterns: Tensor, batch: Batch, graph: Array) -> dict[str, Tensor]:
+    """How much of each head's attention (layers, B, H, T, S) lands where a circuit needs it.
+
+    on_parents  (layers, H, K)  on each position's k-th parent
+    on_matches  (layers, H)     from the last answer, on the positions whose parents are its query
+    """
+    T, last = batch.x.shape[1], int(batch.at[-1])
+    uniform = uniform_attention(T)  # the null of both
+    parents = causal_matrices(graph)
+    parents /= parents.sum((1, 2), keepdim=True)
+    scores = {
+        "on_parents": einsum("lhts,kts->lhk", patterns.mean(1), parents),
+        "uniform_on_parents": einsum("ts,kts->k", uniform, parents),
     }
+    if not batch.x.is_floating_point():
+        x = batch.x.numpy()
+        query = x[
+            :, last - np.arange(len(graph)), None
+        ]  # (B, K, 1): the last tokens, nearest first
+        matches = ((x[:, graph] == query) & (graph >= 0)).all(1) & (np.arange(T) <= last)  # (B, S)
+        matches = torch.tensor(matches / max(1, matches.any(1).sum())).float()  # if there are any
+        scores["on_matches"] = einsum("lbhs,bs->lh", patterns[..., last, :], matches)
+        scores["uniform_on_matches"] = einsum("s,bs->", uniform[last], matches)
+    return scores
 
 
-def _curves(task: Task, test: Batch) -> dict[str, list[float]]:
-    """The loss after each number of examples, of the ideal predictor and of simpler ones."""
-    if len(test.at) == 1 or task.block_names:
-        return {}
-    return {
-        f"loss_by_shot_of_{name}": task.loss(output, test.target).mean(0).numpy().round(6).tolist()
-        for name, output in ({"ideal": task.ideal(test)} | task.simpler(test)).items()
-        if output is not None
-    }
+def uniform_attention(T: int) -> Tensor:
+    """(T, S): a head that looks equally at its own position and at every earlier one."""
+    return torch.ones(T, T).tril() / torch.arange(1, T + 1)[:, None]
 
 
-def mean_attention(model: Transformer, x: Tensor) -> Tensor:
-    """(layers, H, T, S): every head's attention pattern, averaged over the sequences."""
-    total = torch.zeros(model.config.layers, model.config.heads, x.shape[1], x.shape[1])
-
-    @checks.needs("pattern")
-    def add_up(layer: int, site: str, value: Tensor) -> None:
-        if site == "pattern":
-            total[layer] += value.sum(0).cpu()
-
-    predict(model, x, EVERYWHERE, add_up)
-    return total / len(x)
-
-
-def causal_matrices(graph: np.ndarray) -> Tensor:
+def causal_matrices(graph: Array) -> Tensor:
     """(K, T, S): the paper's name for M^k, which is 1 where s is the k-th parent of t."""
     return torch.tensor(graph[..., None] == np.arange(graph.shape[1])).float()
 
 
-def parent_attention(model: Transformer, x: Tensor, graph: np.ndarray) -> Tensor:
-    """(H, K): the share of each first-layer head's attention that lands on each true parent."""
-    pattern, matrices = mean_attention(model, x)[0], causal_matrices(graph)
-    return torch.einsum("hts,kts->hk", pattern, matrices) / matrices.sum((1, 2))
+def mean_attention(model: Transformer, x: Tensor) -> Tensor:
+    """(layers, H, T, S): every head's attention pattern, averaged over the sequences."""
+    x, layers, total = checks.as_tensor(x), range(model.config.layers), torch.zeros(())
+    for rows in machine.slices(model, x):
+        seen: list[Tensor] = []
+        predict(model, x[rows], EVERYWHERE, [HookAt(i, "pattern", seen.append) for i in layers])
+        total = total + torch.stack([pattern.sum(0) for pattern in seen]).cpu()
+    return total / len(x)
 
 
-# A run, and its settings -------------------------------------------------------------------------
+def baselines(task: Task, test: Batch) -> dict[str, float]:
+    """The loss of a model that outputs zeros, and of the ideal one if it is known."""
+    return {k: v for k, v in references(task, test).items() if k in ("chance_loss", "ideal_loss")}
+
+
+def references(task: Task, test: Batch) -> dict[str, Any]:
+    """Those two, and the best simpler algorithm's. With many answers, also their curves."""
+    zeros, simpler = torch.zeros(*test.y.shape[:2], task.shape[1]), task.simpler(test)
+    outputs = {"chance": zeros, "ideal": task.ideal(test)} | simpler
+    curves = {k: task.loss(v, test.target).mean(0) for k, v in outputs.items() if v is not None}
+    means = {name: curve @ test.weights for name, curve in curves.items()}
+    found = {f"{name}_loss": means[name] for name in means if name not in simpler}
+    if simpler:
+        found["simpler_loss"] = min(means[name] for name in simpler)
+    if len(test.at) > 1 and not task.block_names:
+        found |= {f"loss_by_shot_of_{k}": curve for k, curve in curves.items() if k != "chance"}
+    return {name: value.double().round(decimals=6).tolist() for name, value in found.items()}
+
+
+# A run, and how it is trained --------------------------------------------------------------------
 
 
 @dataclass
@@ -215,9 +279,9 @@ class Recipe(Settings):
     weight_decay: float = flag(0.0, "decoupled, as in AdamW")
     clip: float = flag(0.0, "largest gradient norm; 0 for no clipping")
     labels: str = flag("soft", "soft: the true distribution, if known", choices="soft sampled")
-    freeze: str = list_flag("", "weights not to train, as in blocks.1.*,unembed")
+    freeze: str = flag("", "weights not to train, as in blocks.1.*,unembed", many=True)
     seed: int = flag(0, "of the initial weights and the training data", 0, 2**32 - 1)
-    eval_every: int = flag(250, "updates between evaluations", 1)
+    eval_every: int = flag(250, "updates between evaluations; there are more early on", 1)
     eval_size: int = flag(2000, "sequences in the fixed evaluation set", 1, 1_000_000)
     zero_init: bool = flag(False, "a new model's blocks start by adding nothing to the stream")
     weight_average: float = flag(0.0, "the model is a running average with this decay", 0, 0.9999)
@@ -225,17 +289,20 @@ class Recipe(Settings):
     train_goal: str = flag("", "a metric to reach on the training split, as in accuracy=0.9")
     stop_at_goal: bool = flag(False, "stop when it has been met 3 times; off with --steps")
 
-    @property
-    def goal(self) -> dict[str, float]:
-        return checks.goal(self.train_goal)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.goal = cli.goal(self.train_goal)
+        if self.stop_at_goal and not self.goal:
+            raise UserError("--stop-at-goal needs a goal, as in --train-goal accuracy=0.9")
 
     def missed(self, row: dict[str, Any]) -> list[str]:
         """Where an evaluation falls short of the goal. A loss must be low, and all else high."""
 
-        def met(name: str, value: float, wanted: float) -> bool:
+        def met(name: str, wanted: float) -> bool:
+            value = row[f"train_{name}"]
             return value <= wanted if "loss" in name or name == "kl" else value >= wanted
 
-        return [k for k, wanted in self.goal.items() if not met(k, row[f"train_{k}"], wanted)]
+        return [name for name, wanted in self.goal.items() if not met(name, wanted)]
 
     def rate(self, step: int) -> float:
         """The learning rate of an update, counting from 0."""
@@ -254,16 +321,15 @@ class Run:
     model: Transformer
     task: Task
     recipe: Recipe
-    source: str = ""  # the fingerprint of the weights it was fine-tuned from
+    source: str = ""  # a hash of the weights that it was fine-tuned from
+    origin: dict[str, Any] = field(default_factory=dict, repr=False)  # and their settings
+    preset: str = ""
     step: int = 0
     seconds: float = 0.0
-    log: str = field(default="", repr=False)  # the text of log.jsonl
-    moments: list[dict] = field(default_factory=list, repr=False)  # the optimisers' state
-    origin: dict[str, Any] = field(default_factory=dict, repr=False)  # the source's settings
-    path: Path | None = None  # its folder or file, once it has one
     reached: int = 0  # how many evaluations have met the recipe's goal
-    code: dict[str, str] = field(default_factory=dict, repr=False)  # fingerprints of the source
-    defaults: dict[str, Any] = field(default_factory=dict, repr=False)  # the settings not given
+    rows: list[dict[str, Any]] = field(default_factory=list, repr=False)  # one per evaluation
+    moments: list[dict] = field(default_factory=list, repr=False)  # the optimisers' state
+    path: Path | None = None  # its folder or file, once it has one
 
     def settings(self) -> dict[str, Any]:
         """All that decides the result, given the code."""
@@ -271,10 +337,9 @@ class Run:
         model, recipe = asdict(self.model.config), asdict(self.recipe)
         return dict(task=task, model=model, recipe=recipe, source=self.source)
 
-    @property
-    def rows(self) -> list[dict[str, Any]]:
-        """The log: a dict for each evaluation."""
-        return [json.loads(line) for line in self.log.splitlines()]
+    def flat(self) -> dict[str, Any]:
+        """The same in one dict, by the names of the flags."""
+        return self.task.flat() | asdict(self.model.config) | asdict(self.recipe)
 
     @property
     def finished(self) -> bool:
@@ -285,10 +350,6 @@ class Run:
         return self.step == self.recipe.steps or (self.recipe.stop_at_goal and self.reached >= 3)
 
     @property
-    def evaluation_due(self) -> bool:
-        return self.step % self.recipe.eval_every == 0 or self.step == self.recipe.steps
-
-    @property
     def snapshot_due(self) -> bool:
         """At the end, after each tenth, and 24 more times early on, when the circuits form."""
         steps = self.recipe.steps
@@ -296,18 +357,20 @@ class Run:
         return self.finished or self.step % math.ceil(steps / 10) == 0 or self.step in early
 
 
-_Init = Run | Transformer | Config | str | os.PathLike | None  # what a run may start from
+# Starting a run, or going on with one ------------------------------------------------------------
+
+Init = Run | Transformer | Config | str | os.PathLike | None  # what a run may start from
 
 
 def fit(
     task: Task,
     *,
-    preset: str = "quick",
-    init: _Init = None,
+    init: Init = None,
     out: str | os.PathLike | None = None,
     save: str | os.PathLike | None = None,
-    resume: bool = True,
-    overwrite: bool | str = False,
+    resume: bool = False,
+    overwrite: bool = False,
+    anyway: bool = False,
     **settings: Any,
 ) -> Run:
     """Train a model, or fine-tune `init`, and return the run. Each flag of train.py is a keyword.
@@ -315,136 +378,354 @@ def fit(
     source = fit(Markov(n=2), steps=2000)
     tuned = fit(Markov(n=3), init=source, lr=1e-3)
     """
-    sizes, recipe, where = flags.keywords(settings, Config, Recipe, machine.Machine)
-    with machine.using(machine.Machine(**where)) as device:
-        run = start(task, preset, init, **sizes, **recipe)
-        parent = init.path if isinstance(init, Run) else init
-        parent = parent if isinstance(parent, str | os.PathLike) else None
-        typed = flags.changed(task) | sizes | recipe
-        out = user_path(out or folder.default_name(task, typed, preset, parent))
-        save = user_path(save) if save else None
+    typed = typed_settings(settings)  # those that shape the run, as opposed to --device and so on
+    where = Machine(**cli.pick(settings, Machine))
+    out = user_path(out) if out is not None else Path("runs", folder_name(task, typed, init))
+    with where.in_use() as device:
+        # First come all the refusals, so that a refused command changes nothing.
+        run = choose_run(out, task, init, typed, resume, overwrite, anyway)
+        if save:
+            store.check_export(user_path(save), out)
+        machine.wait_for_all()  # under torchrun, every process has now read the folder
 
-        def under(task: Task, defaults: dict[str, Any]) -> Run:
-            """This same command under other defaults, which a stored run may have begun with."""
-            return _start(task, _defaults(task, preset) | defaults, init, sizes, recipe)
-
-        with keeper.opening(run, under, out, save, parent, resume, overwrite) as run:
+        with files.locked(out):
+            if run.rows:  # it is the folder's own run, whose other files may be out of date
+                write_copies(run, out, contents(run))
+            else:
+                store.set_aside(out)  # the folder's run, if it has one
+            announce(run, out, device)
             run.model.to(device)
-            keeper.announce(run, out)
-            train(run, out, where.get("compile", False))
-    keeper.advise(run, preset, recipe)
+            with machine.seeded(0), torch.enable_grad():  # whatever the caller's own state is
+                train(run, out, where.compile)
+    run.model, run.path = run.model.cpu().eval(), out
+    if save:
+        store.export(user_path(save), contents(run) | {"log": log_text(run)})
+    if run.recipe.missed(run.rows[-1]):
+        how = f"repeat the command with --init {out}, a new --seed and no --out"
+        say(f"The run ends short of {run.recipe.train_goal}. To go on, {how}.")
     return run
 
 
-def start(task: Task, preset: str = "quick", init: _Init = None, **settings: Any) -> Run:
-    """A run at step 0. A setting beats the task's preset, which beats the defaults."""
-    checks.check_task(task, Config, Recipe, machine.Machine)
-    sizes, recipe = flags.keywords(settings, Config, Recipe)
-    run = _start(task, _defaults(task, preset), init, sizes, recipe)
-    usual = flags.defaults_of(type(task), Config, Recipe) | _defaults(task, preset)
-    run.defaults = flags.left_out(usual, task, sizes | recipe) | {"preset": preset.lower()}
-    run.code = {
-        "model.py": source.fingerprint(type(run.model), Config),
-        "the task": source.fingerprint(type(task)),
-        "train.py": source.fingerprint(train, _start, Run, Recipe),
-    }
+def choose_run(
+    out: Path, task: Task, init: Init, typed: dict, resume: bool, overwrite: bool, anyway: bool
+) -> Run:
+    """The run in `out` or a new one, by the table of docs/runs.md. This changes no file."""
+    occupied = store.holds_a_run(out)
+    if occupied and resume:
+        try:
+            return resumed(out, task, init, typed, anyway)
+        except UserError as error:
+            if not overwrite:
+                raise UserError(f"cannot resume {out}: {error}. {START_AGAIN}") from error
+    run = start(task, init=init, anyway=anyway, **typed)
+    if occupied and not overwrite:
+        require_finished_twin(out, run.flat() | {"init": run.source})
     return run
 
 
-def _start(task: Task, usual: dict[str, Any], init: _Init, sizes: dict, recipe: dict) -> Run:
-    """`usual` is the preset. `sizes` and `recipe` hold only what the user has given, which wins."""
-    _, usual_sizes, usual_recipe = flags.keywords(usual, type(task), Config, Recipe)
-    if "steps" in recipe:  # whoever asks for a number of steps wants them all
-        usual_recipe["stop_at_goal"] = False
-    how = Recipe(**usual_recipe | recipe)
-    if init is None:
-        d_in, d_out, positions = checks.shape_of(task)
-        init = Config(d_in=d_in, d_out=d_out, positions=positions, **usual_sizes | sizes)
-        if not init.standard and (odd := sizes.keys() & {"width", "nearby", "smear", "qk_norm"}):
-            raise UserError(f"a onehot model has no {flags.option(min(odd))}: add --arch standard")
+START_AGAIN = "Add --overwrite to set it aside and start again, or choose another --out"
+
+
+def resumed(out: Path, task: Task, init: Init, typed: dict, anyway: bool) -> Run:
+    """The run in `out`. Its checkpoint has every setting, and the command may not deny one."""
+    run = read(out, anyway)
+    if not run.rows or (run.step and not run.moments):
+        raise UserError("its ckpt.pt holds only a model, which --init can start from")
+    task_flags = (inherit(run.task, task) if run.source else task).flat()
+    asked = {key: task_flags[key] for key in (task_flags if task.typed is None else task.typed)}
     if isinstance(init, Config):
-        run = Run(untrained(init, how.seed), task, how)
-        for weight in checks.output_weights(run.model) if how.zero_init else []:
-            nn.init.zeros_(weight)  # every block's O and W2
-    elif isinstance(init, nn.Module):
-        run = Run(machine.copy_of(init), task, how, folder.fingerprint(init))
-    else:  # fine-tuning: the source's weights, with a new task and recipe and a fresh optimiser
-        old = init if isinstance(init, Run) else read(init)
-        model, task = machine.copy_of(old.model), inherit(old.task, task)
-        run = Run(model, task, how, folder.fingerprint(model), origin=folder.lineage(old))
-    checks.check_run(run, sizes)
+        asked |= asdict(init) | {"init": ""}
+    elif isinstance(init, str | os.PathLike) and not user_path(init).exists():
+        asked["init"] = run.source or str(init)  # the source is no longer needed, if it had one
+    elif init is not None:
+        asked["init"] = store.weights_hash(source_of(init, anyway)[0].state_dict())
+    stored = run.flat() | dict(init=run.source, preset=run.preset or typed.get("preset"))
+    require_same(stored, asked | typed)
     return run
 
 
-def _defaults(task: Task, preset: str) -> dict[str, Any]:
-    if preset.lower() not in ("quick", "paper"):
+def require_finished_twin(out: Path, settings: dict[str, Any]) -> None:
+    """With neither flag, only a finished run with these very settings may be set aside."""
+    try:
+        old = described(store.load(out))
+        require_same(old.flat() | {"init": old.source}, settings)
+    except UserError as error:
+        raise UserError(f"{out} holds another run: {error}. {START_AGAIN}") from error
+    if not old.rows or not old.finished:
+        how = "add --resume to go on with it, or --overwrite to set it aside and start again"
+        raise UserError(f"{out} holds this run up to step {old.step}: {how}")
+
+
+def require_same(stored: dict[str, Any], asked: dict[str, Any]) -> None:
+    for key, value in asked.items():
+        if (there := stored.get(key)) != value:
+            if key == "init":
+                raise UserError("it began from other weights than --init gives")
+            raise UserError(f"{cli.option(key)} is {there!r:.60} there, and {value!r:.60} here")
+
+
+def start(
+    task: Task, preset: str = "quick", init: Init = None, anyway: bool = False, **typed: Any
+) -> Run:
+    """A run at step 0. What is typed beats the task's preset, which beats the defaults."""
+    checks.check_task(task, [f.name for cls in (Config, Recipe, Machine) for f in fields(cls)])
+    all_steps = {"stop_at_goal": False} if "steps" in typed else {}  # whoever asks wants them all
+    settings = cli.pick_all(defaults(task, preset) | all_steps | typed, Config, Recipe)
+    recipe = Recipe(**cli.pick(settings, Recipe))
+
+    if init is None or isinstance(init, Config):  # random weights
+        model = untrained(init or new_config(task, settings), recipe.seed)
+        for name, weight in model.named_parameters():
+            if recipe.zero_init and {"O", "W2"} & set(name.split(".")):  # what a block writes with
+                nn.init.zeros_(weight)
+        run = Run(fitted(model, task), task, recipe, preset=preset)
+    else:  # fine-tuning: the source's weights, with a new task and recipe and a fresh optimiser
+        model, old = source_of(init, anyway)
+        source = store.weights_hash(model.state_dict())
+        run = Run(
+            fitted(model, task, old.task if old else None), task, recipe, source, preset=preset
+        )
+        if old:
+            run.task, run.origin = inherit(old.task, task), lineage(old)
+    check_start(run, typed, anyway)
+    return run
+
+
+def source_of(init: Any, anyway: bool) -> tuple[Transformer, Run | None]:
+    """A copy of the model to fine-tune, and its run if it has one."""
+    old = read(init, anyway) if isinstance(init, str | os.PathLike) else init
+    model, run = (old.model, old) if isinstance(old, Run) else (old, None)
+    return copy.deepcopy(model).cpu(), run
+
+
+def check_start(run: Run, typed: dict[str, Any], anyway: bool) -> None:
+    """Refuse a run that would ignore a flag, or give numbers that mean nothing."""
+    task, recipe, config = run.task, run.recipe, run.model.config
+    with cli.advice("--init fixes the model, so drop that flag", UserError):
+        require_same(asdict(config), cli.pick(typed, Config))
+    if not config.standard and (odd := typed.keys() & {"width", "nearby", "smear", "qk_norm"}):
+        raise UserError(f"a onehot model has no {cli.option(min(odd))}: add --arch standard")
+    weights = dict(run.model.named_parameters())
+    frozen = checks.matching(recipe.freeze, weights)
+    if all(name in frozen or not weight.requires_grad for name, weight in weights.items()):
+        raise UserError("--freeze leaves nothing to train")
+    if recipe.batch_size % machine.world()[1]:
+        raise UserError(f"--batch-size must be a multiple of the {machine.world()[1]} processes")
+    sequences = max(recipe.batch_size, recipe.eval_size)
+    checks.check_numbers(sequences * task.shape[2] * max(task.shape[:2]), "--eval-size")
+    checks.check_ideal(task, held_out(task, max(recipe.eval_size, 100)))
+    if not anyway:
+        few = held_out(task, 4, "train")
+        checks.check_answers(run.model, few.x, few.at)
+    if recipe.goal:
+        scores = evaluate(untrained(config), task, held_out(task, recipe.eval_size, "train"))
+        known = [name for name, value in scores.items() if isinstance(value, float)]
+        if unknown := recipe.goal.keys() - known:
+            raise UserError(f"--train-goal {min(unknown)} is none of {', '.join(known)}")
+        for name in recipe.goal.keys() - recipe.missed({f"train_{k}": scores[k] for k in known}):
+            rule = 'kl, and a metric with "loss" in its name, must fall, and any other must rise'
+            raise UserError(f"a new model's {name}, {scores[name]:.2f}, meets the goal: {rule}")
+
+
+def defaults(task: Task, preset: str) -> dict[str, Any]:
+    if preset not in ("quick", "paper"):
         raise UserError(f"--preset must be quick or paper, not {preset!r}")
-    return dict(width=64, mlp=4) | task.preset(preset.lower())
+    return dict(width=64, mlp=4) | task.preset(preset)
+
+
+def new_config(task: Task, settings: dict[str, Any]) -> Config:
+    d_in, d_out, positions = map(int, task.shape)
+    sizes = cli.pick(settings, Config)
+    with cli.advice("", Misfit):
+        return Config(d_in=d_in, d_out=d_out, positions=positions, **sizes)
 
 
 def untrained(config: Config, seed: int = 0) -> Transformer:
-    checks.check_model(config)
+    checks.check_size(config)
     with machine.seeded(seed):
         return Transformer(config)
 
 
+def fitted(model: Transformer, task: Task, learned: Task | None = None) -> Transformer:
+    """The model, if it can read this task. Sinusoids go on for ever, so they can be lengthened."""
+    c, (d_in, d_out, positions) = model.config, task.shape
+    if (c.d_in, c.d_out) == (d_in, d_out) and c.positions >= positions:
+        return model
+    if (c.d_in, c.d_out) == (d_in, d_out) and c.standard:
+        longer = untrained(replace(c, positions=positions))
+        longer.load_state_dict(model.state_dict())
+        return longer.to(machine.device_of(model)).train(model.training)
+    cure = "train a model on this task"
+    if learned and type(learned) is type(task):  # which of its own flags would change the shape?
+        for key, value in cli.pick(asdict(learned), type(task)).items():
+            with contextlib.suppress(UserError):
+                if type(task)(**chosen(task) | {key: value}).shape != task.shape:
+                    cure = f"use its {cli.option(key)} {value}, or {cure}"
+    has = f"the model has {c.d_in, c.d_out, c.positions}"
+    raise UserError(f"{task} needs (inputs, outputs, positions) {task.shape}, but {has}: {cure}")
+
+
 def inherit(source: Task, task: Task) -> Task:
-    """The new task, but with what the source drew for itself, such as its held-out pairs."""
-    if type(source).__name__ != type(task).__name__ or source.shape[:2] != task.shape[:2]:
-        return task
-    return replace(task, **{name: getattr(source, name) for name in flags.filled_in(task)})
+    """The new task, but with the source's held-out pairs, so that none of them is ever seen."""
+    same_kind = source.flat()["task"] == task.flat()["task"] and source.shape[:2] == task.shape[:2]
+    kept = {name: getattr(source, name) for name in task.inherited if same_kind}
+    return replace(task, **kept) if kept else task
 
 
-def read(path: str | os.PathLike) -> Run:
-    """The run in a checkpoint file or a run folder, on the CPU."""
-    with folder.reading(path) as data:
-        stored = data["config"]
-        task, config = flags.stored_task(stored["task"]), Config(**stored["model"])
-        checks.check_fit(config, task)
-        run = Run(untrained(config).eval(), task, Recipe(**stored["recipe"]), stored["source"])
-        folder.restore(run, data)
+def lineage(source: Run) -> dict[str, Any]:
+    """The `origin` of a run that starts from this one: the same for all its seeds."""
+    found = source.flat() | {f"from {key}": value for key, value in source.origin.items()}
+    del found["seed"]
+    return json.loads(json.dumps(found | ({} if source.finished else {"step": source.step})))
+
+
+def announce(run: Run, out: Path, device: torch.device) -> None:
+    size = sum(weight.numel() for weight in run.model.parameters())
+    say(f"{run.task} on {device}: {size:,} parameters, run folder {out}")
+    now, then = run.task.flat(), run.origin
+    keys = ["task"] if then.get("task") != now["task"] else now.keys() - run.task.inherited
+    if changes := [
+        f"{k} from {then[k]} to {now[k]}"
+        for k in now
+        if k in keys and then.get(k, now[k]) != now[k]
+    ]:
+        say(f"This fine-tune changes {', and '.join(changes)}.")
+    if run.rows and run.finished:
+        say("It has already finished.")
+    else:
+        say(f"Starting at step {run.step}. A long plateau before the loss drops is normal.")
+
+
+# Checkpoints: docs/runs.md gives their format ----------------------------------------------------
+
+
+def save(run: Run, out: Path) -> None:
+    """ckpt.pt is the run. The other files are copies of its parts, and can be made again."""
+    resume = dict(seconds=run.seconds, log=log_text(run), moments=run.moments)
+    store.save(out / "ckpt.pt", (data := contents(run)) | {"resume": resume})
+    write_copies(run, out, data)
+
+
+def write_copies(run: Run, out: Path, data: dict[str, Any]) -> None:
+    progress = dict(origin=run.origin, step=run.step, finished=run.finished)
+    card = {"format": store.FORMAT} | run.settings() | progress
+    files.write(out / "config.json", json.dumps(card).encode())
+    files.write(out / "log.jsonl", log_text(run).encode())
+    if run.snapshot_due and not (path := out / f"snapshots/step-{run.step:07}.pt").exists():
+        store.save(path, data)
+
+
+def contents(run: Run) -> dict[str, Any]:
+    few = held_out(run.task, 4, "train")
+    witness = checks.witness(run.model, few.x, few.at)  # by which `read` notices an edited model.py
+    if not all(each.isfinite().all() for each in (witness["outputs"], *run.model.parameters())):
+        raise UserError(f"diverged by step {run.step}: lower --lr. The last good save is kept")
+    progress = dict(step=run.step, origin=run.origin, reached=run.reached, preset=run.preset)
+    return dict(model=run.model.state_dict(), config=run.settings(), witness=witness) | progress
+
+
+def log_text(run: Run) -> str:
+    return "".join(json.dumps(row) + "\n" for row in run.rows)
+
+
+def moments_of(model: Transformer, optimizers: list, recipe: Recipe) -> list[dict]:
+    """The optimisers' state, and the weights that they move if run.model is only their average."""
+    moved = {i: {"weight": weight.detach()} for i, weight in enumerate(model.parameters())}
+    states = [optimizer.state_dict()["state"] for optimizer in optimizers]
+    return [*states, moved] if recipe.weight_average else states
+
+
+def restore_moments(model: Transformer, optimizers: list, moments: list[dict]) -> None:
+    for optimizer, state in zip(optimizers, moments, strict=False):
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+    for moved in moments[len(optimizers) :]:
+        for weight, state in zip(model.parameters(), moved.values(), strict=True):
+            weight.detach().copy_(state["weight"])
+
+
+def load(path: str | os.PathLike, anyway: bool = False) -> tuple[Transformer, Task]:
+    """The model in a checkpoint file or a run folder, and the task it learned."""
+    run = read(path, anyway)
+    return run.model, run.task
+
+
+def read(path: str | os.PathLike, anyway: bool = False) -> Run:
+    """The whole run in a checkpoint file or a run folder, on the CPU."""
+    data = store.load(path)
+    with cli.advice(f"cannot use {path}", UserError):
+        run = described(data)
+    with cli.advice(f"the weights in {path} do not fit: model.py has changed, or it is damaged"):
+        run.model.load_state_dict(data["model"])
+    if not all(weight.isfinite().all() for weight in run.model.parameters()):
+        raise UserError(f"{path} is damaged: its weights are not finite")
+    if "witness" in data and not anyway and not checks.agrees(run.model, data["witness"]):
+        cure = "undo your edit of model.py, or add --anyway"
+        raise UserError(f"the weights in {path} no longer give the outputs that they did: {cure}")
     run.path = user_path(path)
-    folder.warn_if_changed(run, data)
     return run
 
 
-def load(path: str | os.PathLike) -> tuple[Transformer, Task]:
-    """The model in a checkpoint file or a run folder, and the task it learned."""
-    run = read(path)
-    return run.model, run.task
+def described(data: dict[str, Any]) -> Run:
+    """A checkpoint's run, but for its weights. A field that is newer than it takes its default."""
+    with cli.advice("it is damaged, or one of its fields has gone", (KeyError, TypeError, Misfit)):
+        stored, resume = data["config"], data.get("resume", data)
+        task = task_class(stored["task"]["name"])(
+            **{k: v for k, v in stored["task"].items() if k != "name"}
+        )
+        config, recipe = Config(**stored["model"]), Recipe(**stored["recipe"])
+        run = Run(untrained(config).eval(), task, recipe, stored["source"], data.get("origin", {}))
+    run.preset = data.get("preset") or data.get("defaults", {}).get("preset", "")
+    run.step, run.reached = data["step"], data.get("reached", 0)
+    run.seconds, run.moments = resume.get("seconds", 0.0), resume.get("moments", [])
+    run.rows = [json.loads(line) for line in resume.get("log", "").splitlines()]
+    return run
 
 
 # The command line --------------------------------------------------------------------------------
 
 
-def _parse(argv: list[str]) -> tuple[Task, Any]:
-    parser = flags.Parser("Train a transformer on an in-context learning task. Defaults are in [].")
-    task = parser.read_task(argv)
-    parser.add_choice("--preset", ["quick", "paper"], "our tuned recipe, or the paper's")
+def typed_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Those of fit's keywords that shape a run, checked."""
+    others = {key: value for key, value in settings.items() if key != "preset"}
+    typed = cli.pick(cli.pick_all(others, Config, Recipe, Machine), Config, Recipe)
+    typed |= {key: str(settings[key]).lower() for key in ("arch", "preset") if key in settings}
+    return typed
+
+
+def folder_name(task: Task, typed: dict[str, Any], init: Init = None) -> str:
+    shaping = chosen(task) | {k: v for k, v in typed.items() if (k, v) != ("preset", "quick")}
+    return store.folder_name(task.flat()["task"], shaping, getattr(init, "path", init))
+
+
+def add_flags(parser: cli.Parser, task: Task) -> None:
+    """Those that `transfer.py compare` takes too."""
+    parser.add_argument("--preset", type=str.lower, help="our quick recipe, or paper [quick]")
+    parser.add_argument("--resume", action="store_true", help="go on with the folder's run, if any")
+    parser.add_argument("--overwrite", action="store_true", help="set it aside, and start again")
+    for cls in (Config, Recipe):
+        parser.add_flags(cls, defaults(task, parser.peek().preset or "quick"))
+
+
+def keywords(args: Any) -> dict[str, Any]:
+    """What was typed of those flags, as keywords of fit."""
+    given = cli.pick(vars(args), Config, Recipe, Machine)
+    given |= {"preset": args.preset} if args.preset else {}
+    return given | dict(resume=args.resume, overwrite=args.overwrite, anyway=args.anyway)
+
+
+@cli.script
+def main(argv: list[str]) -> None:
+    parser = cli.Parser("Train a transformer to learn in context. Defaults are in [].", argv)
     parser.add_argument("--init", type=user_path, help="fine-tune this checkpoint or run folder")
     parser.add_argument("--out", type=user_path, help="the run folder [runs/, named by the flags]")
     parser.add_argument("--save", type=user_path, help="also write the final model to this file")
-    parser.add_argument("--resume", action="store_true", help="go on, if this command was stopped")
-    parser.add_argument("--overwrite", action="store_true", help="set this folder's run aside")
-    defaults = _defaults(task, parser.peek(argv).preset)
-    for settings in (Config, Recipe, machine.Machine):
-        parser.add_settings(settings, defaults)
+    parser.add_argument("--anyway", action="store_true", help="skip the checks for edits")
+    add_flags(parser, task := task_from(parser))
+    parser.add_flags(Machine)
     args = parser.parse_args(argv)
-    typed = flags.chosen(vars(args), type(task), Config, Recipe)
-    args.out = args.out or folder.default_name(task, typed, args.preset, args.init)
-    return task, args
+    run = fit(task, init=args.init, out=args.out, save=args.save, **keywords(args))
+    say(f"Next, draw the curves: python plots.py {shlex.quote(str(run.path))}")
 
 
-@flags.script
-def main(argv: list[str]) -> None:
-    task, args = _parse(argv)
-    files = {name: getattr(args, name) for name in ("init", "out", "save", "resume", "overwrite")}
-    files["overwrite"] = args.overwrite and (keeper.UNLESS_STOPPED if args.resume else True)
-    settings = flags.chosen(vars(args), Config, Recipe, machine.Machine)
-    fit(task, preset=args.preset, **files, **settings)
-    machine.say(f"Next, draw the curves: {flags.command('plots')} {flags.quoted(args.out)}")
-
-
-keep_released_names(globals(), "train")  # so that older programs go on working
 if __name__ == "__main__":
     main()

@@ -9,13 +9,14 @@ Each is a function that returns runs or numbers. The commands, in the last secti
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import functools
-import json
 import math
 import re
 import statistics
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -28,45 +29,140 @@ import plots
 import probe
 import train
 from model import Config, Transformer
-from nanoicl import checks, flags, folder, keep_released_names, keeper, logs, machine
-from nanoicl.flags import Settings, UserError, assignments, flag, list_flag, user_path
+from nanoicl import checks, cli, files, logs, machine, store
+from nanoicl.cli import Settings, UserError, flag, say, user_path
 from nanoicl.logs import Log
 from plots import Panel
-from tasks import Array, Task
+from tasks import Array, Batch, Task, task_from, varied
 from train import Recipe, Run
 
 
 def compare(
-    sources: Task | Stage | Sequence[Task | Stage],
-    target: Task | Stage,
+    sources: Task | Sequence[Task] | dict[str, Task],
+    target: Task,
     seeds: Sequence[int] = (0, 1, 2),
     runs: str | Path = "runs",
+    resume: bool = False,
+    overwrite: bool = False,
+    anyway: bool = False,
     **settings: Any,
 ) -> dict[str, list[Run]]:
     """Does an easy task help with a hard one? The settings are train.fit's, for all the runs."""
-    easy, hard, seeds = _stages(sources, target, seeds, settings)
-    architecture = _shared_model(easy, hard)
-    fit = functools.partial(_fit, user_path(runs))  # train.fit, which reuses a finished run
-    done = {}
-    for source in easy:  # 1. Learn each easy task.
-        done[source.name] = [fit(source, seed, None) for seed in seeds]
-    # 2. Learn the hard task from random weights. This is the baseline.
-    done["scratch"] = [fit(hard, seed, architecture, easy[0]) for seed in seeds]
-    for source in easy:  # 3. Learn it from the easy task's weights, with the same budget.
-        pairs = zip(seeds, done[source.name], strict=True)
-        done[f"from {source.label}"] = [fit(hard, seed, run, source) for seed, run in pairs]
+    if taken := settings.keys() & {"seed", "init", "out", "save"}:
+        raise UserError(f"compare sets --{min(taken)} itself: drop it, or use --seeds")
+    typed, seeds = train.typed_settings(settings), [*{Recipe(seed=seed).seed: 0 for seed in seeds}]
+    if not isinstance(sources, dict):
+        listed = [sources] if isinstance(sources, Task) else sources
+        sources = {train.folder_name(task, typed): task for task in listed}
+    model = shared_model([*sources.values()], target, typed, anyway)
+
+    hard, arms = train.folder_name(target, typed), {}
+    names = {label: train.folder_name(task, typed) for label, task in sources.items()}
+    for label, task in sources.items():  # 1. Learn each easy task.
+        arms[label] = Arm(task, names[label])
+    own_model = model == train.start(target, anyway=anyway, **typed).model.config
+    like = "" if own_model else f"-like-{next(iter(names.values()))}"
+    arms["scratch"] = Arm(target, hard + like)  # 2. Learn the hard task from random weights.
+    for label in sources:  # 3. Learn it from each easy task's weights, with the same budget.
+        arms[f"from {label}"] = Arm(target, f"{hard}-from-{names[label]}", label)
+
+    clear_folders(arms, model, seeds, user_path(runs), typed, resume, overwrite, anyway)
+    done: dict[str, list[Run]] = {}
+    for label, arm in arms.items():
+        inits: list = done[arm.source] if arm.source else [model] * len(seeds)
+        how: dict = dict(resume=True, anyway=anyway) | settings  # whatever is left is to go on
+        done[label] = [
+            train.fit(arm.task, init=init, out=user_path(runs) / arm.folder(seed), seed=seed, **how)
+            for seed, init in zip(seeds, inits, strict=True)
+        ]
     return done
 
 
-def updates_to(log: Log, share: float) -> float:
-    """The first evaluation that is this share of the way from chance to the ideal loss.
+@dataclass
+class Arm:
+    """One kind of run in a comparison."""
 
-    A run whose last evaluation has lost that goal again never gets there.
+    task: Task
+    name: str
+    source: str = ""  # the arm that it is fine-tuned from
+
+    def folder(self, seed: int) -> str:
+        return f"{store.shortened(self.name, 250 - len(str(seed)))}-seed{seed}"
+
+
+def shared_model(sources: list[Task], target: Task, typed: dict, anyway: bool) -> Config:
+    """A fair comparison has one model, and one test split."""
+    alike = [target] if type(target) is type(sources[0]) else []  # another class borrows the model
+    first, *others = (train.start(task, anyway=anyway, **typed).model for task in sources + alike)
+    for other in others:
+        with cli.advice("the sources and the target must share one model", UserError):
+            train.require_same(asdict(first.config), asdict(other.config))
+    if train.fitted(first, target) is not first:
+        raise UserError("the sources and the target must share one model, but the target is longer")
+    if any(train.inherit(source, target) != target for source in sources):
+        raise UserError("the sources and the target must hold out the same pairs")
+    return first.config
+
+
+def clear_folders(
+    arms: dict[str, Arm], model: Config, seeds: list[int], runs: Path, typed: dict,
+    resume: bool, overwrite: bool, anyway: bool,
+) -> None:  # fmt: skip
+    """Check every folder, and then set every old run aside. So old and new are never mixed."""
+    if len({arm.name for arm in arms.values()}) < len(arms):
+        raise UserError("the sources and the target must all differ")
+    places = [(arm, seed, runs / arm.folder(seed)) for arm in arms.values() for seed in seeds]
+    occupied = [place for place in places if store.holds_a_run(place[2])]
+    try:
+        for arm, seed, out in occupied if resume or not overwrite else []:
+            asked: dict = typed | {"seed": seed}
+            if not resume:
+                new = train.start(arm.task, init=model, anyway=anyway, **asked)
+                train.require_finished_twin(out, new.flat())
+                continue
+            source = runs / arms[arm.source].folder(seed) if arm.source else None
+            if source and not store.holds_a_run(source):
+                raise UserError(f"{out} came from {source}, which has gone. {train.START_AGAIN}")
+            train.choose_run(out, arm.task, source or model, asked, True, False, anyway)
+        if resume:
+            return
+    except UserError:
+        if not overwrite:
+            raise
+    machine.wait_for_all()
+    with contextlib.ExitStack() as locks:
+        for *_, out in occupied:
+            locks.enter_context(files.locked(out))
+        for *_, out in reversed(occupied):
+            store.set_aside(out)
+    machine.wait_for_all()
+
+
+def updates_to(log: Log, share: float | None = None, loss: float | None = None) -> float:
+    """When the line between two evaluations first reaches a goal, or infinity if it never does."""
+    return crossing(log, goal_of(log, share) if loss is None else loss)[1]
+
+
+def goal_of(log: Log, share: float | None = None) -> float:
+    """A share of the way from chance to the ideal loss, or to 0 if the ideal is unknown.
+
+    By default it is halfway from the best simpler algorithm, if the task has any.
     """
-    chance, ideal = log[0]["chance_loss"], log[0].get("ideal_loss", 0)
-    goal = chance - share * (chance - ideal)
-    met = [row["step"] for row in log if row["loss"] <= goal]
-    return met[0] if log[-1]["loss"] <= goal else math.inf
+    levels = logs.levels(log)
+    start = levels["chance"]
+    if share is None:
+        share, start = 0.5, min(start, levels.get("simpler", start))
+    return start - share * (start - levels.get("ideal", 0))
+
+
+def crossing(log: Log, goal: float) -> tuple[float, float, float]:
+    """The last evaluation before the loss reaches a goal, our estimate, and the first one there."""
+    i = next((i for i, row in enumerate(log) if row["loss"] <= goal), None)
+    if i is None:
+        return log[-1]["step"], math.inf, math.inf
+    before, after = log[max(i - 1, 0)], log[i]
+    between = np.interp(goal, [after["loss"], before["loss"]], [after["step"], before["step"]])
+    return before["step"], float(between), after["step"]
 
 
 def similarity(source: Task, target: Task) -> float:
@@ -78,68 +174,6 @@ def similarity(source: Task, target: Task) -> float:
     return len(ours & theirs) / max(1, min(len(ours), len(theirs)))
 
 
-# The bookkeeping of a comparison -----------------------------------------------------------------
-
-
-@dataclass
-class Stage:
-    """A source or a target that has settings of its own: Stage(Markov(n=2), dict(steps=500))."""
-
-    task: Task
-    settings: dict[str, Any] = field(default_factory=dict)
-    label: str = ""  # for tables and figures
-    name: str = ""  # for its folders
-
-
-def _fit(runs: Path, stage: Stage, seed: int, init: Any, source: Stage | None = None) -> Run:
-    name = stage.name
-    if source and init != _start(stage).model.config:
-        name += f"-{'from' if isinstance(init, Run) else 'like'}-{source.name}"
-    out = runs / f"{folder.shortened(name, 250 - len(str(seed)))}-seed{seed}"
-    return train.fit(stage.task, init=init, seed=seed, out=out, **stage.settings)
-
-
-def _stages(sources: Any, target: Any, seeds: Any, shared: dict) -> tuple[list[Stage], Stage, list]:
-    listed = list(sources) if isinstance(sources, list | tuple) else [sources]
-    *easy, hard = (_stage(each, shared) for each in [*listed, target])
-    if isinstance(seeds, int):
-        raise UserError(f"seeds is a list: write [{seeds}] for one seed, or range({seeds})")
-    seeds = list(dict.fromkeys(Recipe(seed=seed).seed for seed in seeds))
-    if not (easy and seeds):
-        raise UserError("compare needs two settings and a seed: --source n=2 --target n=3")
-    return easy, hard, seeds
-
-
-def _stage(given: Task | Stage, shared: dict[str, Any]) -> Stage:
-    stage = given if isinstance(given, Stage) else Stage(given)
-    settings = shared | stage.settings
-    checks.shape_of(stage.task)
-    if taken := settings.keys() & {"seed", "init", "out", "save"}:
-        raise UserError(f"compare sets --{min(taken)} itself: drop it, or use --seeds")
-    shaping = flags.changed(stage.task) | flags.chosen(settings, Config, Recipe)
-    preset = settings.get("preset", "quick")
-    name = stage.name or folder.default_name(stage.task, shaping, preset).name
-    return Stage(stage.task, settings, stage.label or name, name)
-
-
-def _start(stage: Stage) -> Run:
-    shaping = flags.chosen(stage.settings, Config, Recipe)
-    return train.start(stage.task, stage.settings.get("preset", "quick"), **shaping)
-
-
-def _shared_model(sources: list[Stage], target: Stage) -> Config:
-    """The one model of a fair comparison. A target of another class borrows the source's."""
-    alike = type(sources[0].task) is type(target.task)
-    model = _start(target if alike else sources[0]).model.config
-    for source in sources:
-        if change := checks.difference(asdict(_start(source).model.config), asdict(model)):
-            raise UserError(f"the source and the target must share one model, but {change}")
-        if train.inherit(source.task, target.task) != target.task:
-            raise UserError("the source and the target must hold out the same pairs")
-    checks.check_fit(model, target.task)
-    return model
-
-
 # Circuits, their drift, and grafts ---------------------------------------------------------------
 
 
@@ -149,21 +183,27 @@ def graph_of(task: Task) -> Array:
     return graph
 
 
-@checks.reading_weights()
+def parent_attention(model: Transformer, task: Task) -> Tensor:
+    """(H, K): the share of each first-layer head's attention that lands on each true parent."""
+    parents = train.causal_matrices(graph_of(task))
+    pattern = train.mean_attention(model, train.held_out(task, 256).x)[0]
+    return torch.einsum("hts,kts->hk", pattern, parents) / parents.sum((1, 2))
+
+
+@torch.no_grad()
 def position_block(model: Transformer, length: int) -> Tensor:
     """(H, T, S): the first layer's QK circuit between positions, whatever stands at them."""
     position = model.embed.position[:length]
     return (position @ model.blocks[0].attn.W_QK @ position.T).cpu()
 
 
-@checks.reading_weights()
+@torch.no_grad()
 def copying(model: Transformer) -> Tensor:
     """(d_in, d_out): what the last layer's heads add to the output, for each input attended to."""
     return (model.embed.table @ model.blocks[-1].attn.W_OV.sum(0) @ model.unembed).cpu()
 
 
 @torch.no_grad()
-@checks.reading_weights()
 def circuits_of(model: Transformer) -> dict[str, Tensor]:
     parts: dict[str, Tensor] = {}
     for i, block in enumerate(model.blocks):
@@ -173,26 +213,30 @@ def circuits_of(model: Transformer) -> dict[str, Tensor]:
     return {name: part.flatten().cpu() for name, part in parts.items()}
 
 
-def snapshots(run: Run | str | Path) -> Iterator[Run]:
+def snapshots(run: Run | str | Path, anyway: bool = False) -> Iterator[Run]:
     """The models that a run has kept along its way."""
     path = user_path(run.path or "" if isinstance(run, Run) else run)
-    if not (files := sorted(path.glob("snapshots/[!.]*.pt"))):
+    if not (paths := store.snapshots(path)):
         raise UserError(f"{path} has no snapshots: name a run folder that train.py made")
-    return map(train.read, files)
+    return (train.read(each, anyway) for each in paths)
 
 
-def drift(run: Run | str | Path, device: str | torch.device = "cpu") -> Log:
+def has_induction(task: Task, batch: Batch) -> bool:
+    return task.graph() is not None and not batch.x.is_floating_point()
+
+
+def drift(run: Run | str | Path, device: str | torch.device = "cpu", anyway: bool = False) -> Log:
     """For each snapshot, how far each circuit has turned, and the FFN norms of Eq. C.3.
 
     Most entries of a raw matrix act on nothing. So where there is an induction circuit, follow it
     as well: its composed match matrix has only the entries that decide where attention goes.
     """
     log: Log = []
-    for each in snapshots(run):
+    for each in snapshots(run, anyway):
         model = each.model.to(device)
         now, row = circuits_of(model), {}
         test = train.held_out(each.task, 256)
-        if probe.has_induction(model, each.task, test):
+        if has_induction(each.task, test):
             for k, match in enumerate(probe.induction(model, each.task, test)["match"].mean(1)):
                 match = match - match.mean(1, keepdim=True)  # the softmax ignores a row's level
                 now[f"match on parent {k + 1}"] = match.flatten()
@@ -211,18 +255,16 @@ def drift(run: Run | str | Path, device: str | torch.device = "cpu") -> Log:
     return log
 
 
-@checks.reading_weights()
 def graft(run: Run, task: Task | None = None, strength: float = 10.0, reset: str = "") -> Run:
     """The paper's "probing model": a copy whose first layer's QK holds a task's true parents."""
-    model, task, config = machine.copy_of(run.model), task or run.task, run.model.config
-    checks.check_fit(config, task)
+    task, config = task or run.task, run.model.config
+    model = copy.deepcopy(train.fitted(run.model, task, run.task))
     matrices = train.causal_matrices(graph_of(task))
     if config.standard or len(matrices) > config.heads:
         raise UserError(f"a graft needs a onehot model with {len(matrices)} heads or more")
 
     # The first parent goes to the head that learned the old one, which depends on the seed.
-    scores = train.parent_attention(model, train.held_out(run.task, 256).x, graph_of(run.task))
-    heads = scores[:, 0].argsort(descending=True).tolist()
+    heads = parent_attention(model, run.task)[:, 0].argsort(descending=True).tolist()
     weights = model.state_dict()  # views of the model's weights, not copies
     fresh = train.untrained(config, run.recipe.seed + 1).state_dict()
     for name in checks.matching(reset, weights):
@@ -232,8 +274,8 @@ def graft(run: Run, task: Task | None = None, strength: float = 10.0, reset: str
     for head, matrix in zip(heads, matrices, strict=False):  # so that Q K^T = strength * matrix
         Q[head], K[head] = 0, math.sqrt(strength) * torch.eye(config.d_model)
         Q[head, positions, positions] = math.sqrt(strength) * matrix
-    origin = folder.lineage(run) | dict(graft=strength, reset=reset)
-    return Run(model, task, run.recipe, folder.fingerprint(run.model), origin=origin)
+    origin = train.lineage(run) | dict(graft=strength, reset=reset)
+    return Run(model, task, run.recipe, store.weights_hash(run.model.state_dict()), origin)
 
 
 # The commands ------------------------------------------------------------------------------------
@@ -248,7 +290,7 @@ def spread(values: list[float], style: str = ".0f") -> str:
 
 
 def show(name: str, lines: dict[str, str]) -> None:
-    machine.say("\n".join([f"== {name}", *(f"  {key:34} {text}" for key, text in lines.items())]))
+    say("\n".join([f"== {name}", *(f"  {key:34} {text}" for key, text in lines.items())]))
 
 
 def finals(seeds: list[Log]) -> dict[str, str]:
@@ -257,99 +299,102 @@ def finals(seeds: list[Log]) -> dict[str, str]:
     return {key: spread([c[key][-1] for c in columns if key in c], ".3f") for key in columns[0]}
 
 
-def speed_up(slow: float, fast: float, budget: int) -> str:
-    if fast == 0 or fast == math.inf:
-        return "not measured: " + ("it never gets there" if fast else "it starts at the goal")
-    return f"{slow / fast:.2f}x" if slow < math.inf else f"over {budget / fast:.2f}x"
+def timings(seeds: list[Log], share: float | None) -> list[tuple[float, float, float]]:
+    """Each seed's crossing. One that has lost the goal again by its end does not count."""
+    goals = [goal_of(log, share) for log in seeds]
+    kept = [log if log[-1]["loss"] <= g else log[-1:] for log, g in zip(seeds, goals, strict=True)]
+    return list(map(crossing, kept, goals))
 
 
-def _card(path: Path) -> dict[str, Any]:
-    """A run's settings, with today's defaults for those that it is too old to have."""
-    card = logs.read_card(path)
-    known = [flags.TASKS[name]] if (name := card.get("task", {}).get("name")) in flags.TASKS else []
-    return card | {"absent": card.get("absent", {}) | flags.defaults_of(*known, Config, Recipe)}
+def speed_up(slow: list[tuple], fast: list[tuple]) -> str:
+    """Of the median seeds, with the bounds that the evaluations put on it."""
+    (slow_low, slow_at, slow_high), (low, at, high) = np.median(slow, 0), np.median(fast, 0)
+    if at in (0, math.inf):
+        return "not measured: " + ("it never gets there" if at else "it starts at the goal")
+    if slow_at == math.inf:
+        return f"over {slow_low / high:.2f}x, since scratch never gets there"
+    most = f"{slow_high / low:.2f}x" if low else "any"
+    return f"{slow_at / at:.2f}x (the evaluations allow {slow_low / high:.2f}x to {most})"
 
 
 @dataclass
-class _Command(Settings):
+class Command(Settings):
     device = torch.device("cpu")  # where it runs models
+    anyway = False  # whether it uses weights after an edit of model.py
 
 
 @dataclass
-class Report(_Command):
+class Report(Command):
     """Final metrics of any runs, drawn against the setting that differs. --out x.csv: a table."""
 
-    share: float = flag(0.5, "the goal, as a share of the way from chance to the ideal loss", 0, 1)
+    share: float | None = flag(
+        None, "the goal, from chance (0) to the ideal (1) [halfway from simpler algorithms]", 0, 1
+    )
 
     def __call__(self, folders: list[Path]) -> list[list[Panel]]:
-        lines = logs.group(folders, _card)
-        runs = {line.name: list(map(logs.read_log, line.paths)) for line in lines}
-        self.summarise(runs, [line.name for line in lines if not line.finished])
-        finished = [line for line in lines if line.finished]
-        if setting := logs.swept(finished):
-            values = {line.settings[setting]: runs[line.name] for line in finished}
-            return plots.grid(plots.sweep(setting, values))
+        lines = logs.group(folders)
+        for line in lines:
+            if line.finished:
+                self.summarise(line.name, line.logs)
+            else:
+                show(line.name, {"no final values": "--resume goes on, or writes its log again"})
+        if varying := logs.swept(finished := [line for line in lines if line.finished]):
+            setting, *others = varying
+            label = setting + f" (and with it {', '.join(others)})" * bool(others)
+            runs = {line.settings.get(setting, 0): line.logs for line in finished}
+            return plots.story(plots.sweep(label, runs))
         return plots.training(*folders)
 
-    def summarise(self, runs: dict[str, list[Log]], unfinished: Collection[str] = ()) -> None:
-        print(f"== median (each seed); the goal is {self.share:.0%} of the way to the ideal loss")
-        for name, seeds in runs.items():
-            gaps = [log[-1]["loss"] - log[-1].get("ideal_loss", 0) for log in seeds]
-            lines = {"updates to the goal": spread(self.reached(seeds))}
-            lines |= {"gap to the ideal loss": spread(gaps, ".3f")} | finals(seeds)
-            show(name, {"no final values": "--resume it"} if name in unfinished else lines)
-
-    def reached(self, seeds: list[Log]) -> list[float]:
-        return [updates_to(log, self.share) for log in seeds]
+    def summarise(self, name: str, seeds: list[Log]) -> None:
+        levels = logs.levels(seeds[0])
+        known = ", ".join(f"{key} {level:.3f}" for key, level in levels.items())
+        known += "" if "ideal" in levels else "; the ideal is unknown, and 0 stands in for it"
+        lines = {"goal": f"a loss of {goal_of(seeds[0], self.share):.3f} ({known})"}
+        lines["updates to the goal"] = spread([at for _, at, _ in timings(seeds, self.share)])
+        if "ideal" in levels:
+            gaps = [log[-1]["loss"] - log[-1]["ideal_loss"] for log in seeds]
+            lines["gap to the ideal loss"] = spread(gaps, ".3f")
+        show(f"{name}: the median (each seed)", lines | finals(seeds))
 
 
 @dataclass
 class Compare(Report):
     """Figs. 2 and 4: train a target from scratch and from each source. Takes train.py's flags."""
 
-    target: str = list_flag("", "the hard task's settings, as in n=3 or task=mine,letters=3")
-    seeds: str = list_flag("0,1,2", "every run is repeated with these seeds")
+    target: str = flag("", "the hard task, as in n=3 or task=mine,letters=3", many=True)
+    seeds: str = flag("0,1,2", "every run is repeated with these seeds", many=True)
     runs: str = flag("runs", "where the run folders go")
 
-    def run(self, sources: list[str], flags: list[str]) -> list[Panel]:
-        if not self.target:
+    def run(self, task: Task, sources: list[str], **settings: Any) -> list[list[Panel]]:
+        seeds: list = self.seeds.replace(",", " ").split()
+        if not (sources and self.target and seeds):
             raise UserError("compare needs two settings and a seed: --source n=2 --target n=3")
-        *easy, hard = (_read_stage(text, flags) for text in [*dict.fromkeys(sources), self.target])
-        done = compare(easy, hard, re.findall(r"[^\s,]+", self.seeds), self.runs)
+        easy, hard = {text: varied(task, text) for text in sources}, varied(task, self.target)
+        done = compare(easy, hard, seeds, self.runs, **settings)
         results = {name: [run.rows for run in runs] for name, runs in done.items()}
-        self.summarise(results)
+        for name, seeds in results.items():
+            self.summarise(name, seeds)
 
-        slow = statistics.median(self.reached(results["scratch"]))
-        budget = min(run.step for run in done["scratch"])
+        slow = timings(results["scratch"], self.share)
+        baseline = min(statistics.median(at for _, at, _ in slow), done["scratch"][0].step)
         points = []  # of each source: its similarity, and the speed-up in every seed
-        for source in easy:
-            fast = self.reached(results[f"from {source.label}"])
-            lines = {"speed-up": speed_up(slow, statistics.median(fast), budget)}
-            totals = [run.step + n for run, n in zip(done[source.name], fast, strict=True)]
+        for label, source in easy.items():
+            fast = timings(results[f"from {label}"], self.share)
+            lines = {"speed-up": speed_up(slow, fast)}
+            totals = [run.step + at for run, (_, at, _) in zip(done[label], fast, strict=True)]
             lines["updates, with the source's"] = spread(totals)
-            if source.task.graph() is not None and hard.task.graph() is not None and min(fast) > 0:
-                shared = similarity(source.task, hard.task)
-                lines["share of parent edges in common"] = f"{shared:.2f}"
-                points.append((shared, [min(slow, budget) / n for n in fast]))
-            show(f"from {source.label}, against scratch", lines)
-        targets = {name: results[name] for name in ["scratch", *(f"from {s.label}" for s in easy)]}
-        colours = {name: logs.colour_of(folder.lineage(done[name][0])) for name in targets}
-        ylabel = "speed-up" if slow < math.inf else "least speed-up: scratch never gets there"
-        panels = plots.curves(targets, colours) + by_similarity(points, ylabel)
-        return plots.titled(self.target, panels)
-
-
-def _read_stage(text: str, words: list[str]) -> Stage:
-    """A --source or --target such as "n=2,steps=500", on top of the flags that all runs share."""
-    given = flags.loose(words, Recipe) | assignments(text)
-    kind, preset = flags.task_class(given.pop("task", "markov")), given.pop("preset", "quick")
-    others = {"init", "out", "save", "resume", "overwrite"} & given.keys()
-    how: dict[str, Any] = {name: given.pop(name).lower() != "false" for name in others}
-    if how.get("overwrite") and how.get("resume"):
-        how["overwrite"] = keeper.UNLESS_STOPPED
-    own, sizes, recipe, where = flags.keywords(given, kind, Config, Recipe, machine.Machine)
-    name = folder.default_name(task := kind(**own), own | sizes | recipe, preset.lower()).name
-    return Stage(task, sizes | recipe | where | how | {"preset": preset}, text, name)
+            if source.graph() is not None and hard.graph() is not None:
+                lines["share of parent edges in common"] = (
+                    f"{(shared := similarity(source, hard)):.2f}"
+                )
+                if all(at for _, at, _ in fast):
+                    points.append((shared, [baseline / at for _, at, _ in fast]))
+            show(f"from {label}, against scratch", lines)
+        targets = {name: seeds for name, seeds in results.items() if name not in easy}
+        never = statistics.median(at for _, at, _ in slow) == math.inf
+        ylabel = "least speed-up: scratch never gets there" if never else "speed-up"
+        row, *rest = plots.story(plots.curves(targets))
+        return [plots.titled(self.target, row + by_similarity(points, ylabel)), *rest]
 
 
 def by_similarity(points: list[tuple[float, list[float]]], ylabel: str) -> list[Panel]:
@@ -363,17 +408,16 @@ def by_similarity(points: list[tuple[float, list[float]]], ylabel: str) -> list[
 
 
 @dataclass
-class Circuits(_Command):
+class Circuits(Command):
     """Figs. 1 to 3: the first layer's QK circuits and the last OV. --out x.gif follows a run."""
 
     def __call__(self, paths: list[Path]) -> list[list[Panel]]:
-        labels = logs.labels(paths, lambda path: folder.card(train.read(path)))
-        return [self.row(path=path, **label) for path, label in labels.items()]
+        return [self.row(name, path) for path, name in logs.names(paths).items()]
 
-    def row(self, name: str, path: Path, **label: str) -> list[Panel]:
-        model, task = train.load(path)
+    def row(self, name: str, path: Path) -> list[Panel]:
+        model, task = train.load(path, self.anyway)
         graph, test = graph_of(task), train.held_out(task, 1000)
-        scores = train.parent_attention(model.to(self.device), test.x, graph)
+        scores = parent_attention(model.to(self.device), task)
         shares = [", ".join(f"{share:.2f}" for share in head) for head in scores]
         lines = {f"head {head} on each parent": text for head, text in enumerate(shares)}
         true = _triangle("true parents", train.causal_matrices(graph).sum(0), "The true parents")
@@ -386,35 +430,35 @@ class Circuits(_Command):
             values = values.float().flatten()
             lines[key] = f"mean {values.mean():.3f}, median {values.median():.3f}"
             labels = dict(xlabel=key, ylabel="answers", says=f"The {key} of each answer")
-            row.append(dict(kind="histogram", series={key: values}, **labels))
+            row += plots.details([dict(kind="histogram", series={key: values}, **labels)])
         show(name, lines)
-        return plots.titled(name, row, **label)
+        return plots.titled(name, row)
 
     def frames(self, path: Path) -> Iterator[list[list[Panel]]]:
         """A figure for each snapshot: the loss, with a marker, and the circuits at that step."""
-        runs = list(snapshots(path))
+        runs = list(snapshots(path, self.anyway))
         task, test = runs[0].task, train.held_out(runs[0].task, 500)
         log, levels = [], train.baselines(task, test)
         for run in runs:
             row = train.evaluate(run.model.to(self.device), task, test)
             log.append(dict(step=run.step, loss=row["loss"]) | levels)
-        [loss] = plots.curves({logs.line_names([path])[0]: [log]})
+        [loss] = plots.curves({path.name: [log]})
         for run in runs:
             now = dict(now=run.step, says=f"The loss, after {run.step} updates", span=2)
             panels = _heads(run.model, test.x)
-            if probe.has_induction(run.model, task, test):
-                panels += plots.matches(probe.induction(run.model, task, test)["match"])
+            if has_induction(task, test):
+                panels += plots.matches(probe.induction(run.model, task, test))
             yield [[loss | now, panels[0]], *plots.grid([*panels[1:], _votes(run.model)])]
 
 
 def _triangle(title: str, values: Tensor, says: str) -> Panel:
     future = torch.ones(values.shape).triu(1).bool()
-    shown = values.detach().masked_fill(future, math.nan)
+    shown = values.masked_fill(future, math.nan)
     return plots.matrix(title, shown, says, unit="attention score")
 
 
 def _heads(model: Transformer, x: Tensor) -> list[Panel]:
-    caveat = probe._caveat(model, x)
+    caveat = probe.qk_caveat(model, x)
     return [
         _triangle(f"head {head} QK", QK, f"Layer 0, head {head}: QK between positions{caveat}")
         for head, QK in enumerate(position_block(model, x.shape[1]))
@@ -423,55 +467,57 @@ def _heads(model: Transformer, x: Tensor) -> list[Panel]:
 
 def _votes(model: Transformer) -> Panel:
     labels = "Last layer's OV: what an input votes for", "output", "input attended to", "vote"
-    return plots.matrix("last OV, all heads", copying(model).detach(), *labels)
+    return plots.matrix("last OV, all heads", copying(model), *labels)
 
 
 @dataclass
-class Drift(_Command):
+class Drift(Command):
     """How far each circuit turns during a run, and the FFN norms of Eq. C.3 (Fig. 4)."""
 
     def __call__(self, folders: list[Path]) -> list[list[Panel]]:
-        measured = {path: self.measure(path) for path in folders}
-        lines = logs.group(folders)
-        runs = {line.name: [measured[path] for path in line.paths] for line in lines}
+        runs = {
+            line.name: [drift(path, self.device, self.anyway) for path in line.seeds.values()]
+            for line in logs.group(folders)
+        }
         for name, seeds in runs.items():
             show(name, finals(seeds))
-        return plots.grid(plots.curves(runs, {line.name: line.colour for line in lines}))
-
-    def measure(self, folder: Path) -> Log:
-        return drift(folder, self.device)
+        panels = plots.curves(runs)
+        for panel in panels:
+            part, turns, _ = panel["ylabel"].partition(", cosine to step 0")
+            panel["says"] = f"Does the {part} keep its direction?" if turns else panel["says"]
+        # The composed match says more than the raw matrices, most of whose entries act on nothing.
+        panels.sort(key=lambda panel: not re.search("match.*cosine|QK|norm", panel["ylabel"]))
+        return plots.story(panels)
 
 
 @dataclass
-class Graft(_Command):
+class Graft(Command):
     """The paper's "probing model": write the true causal matrices into the first layer's QK."""
 
-    target: str = list_flag("", "whose graph to graft, as in n=3,parents=diag; else its own")
+    target: str = flag("", "whose graph to graft, as in n=3; else its own", many=True)
     strength: float = flag(10.0, "the attention score of a true parent", 0, 1000)
-    reset: str = list_flag("", "weights to draw afresh first, as in blocks.1.*,unembed")
+    reset: str = flag("", "weights to draw afresh first, as in blocks.1.*,unembed", many=True)
 
     def __call__(self, path: Path) -> Run:
-        run = train.read(path)
+        run = train.read(path, self.anyway)
         run.model.to(self.device)
-        grafted = graft(run, probe._shifted(run, self.target), self.strength, self.reset)
-        return replace(grafted, source=f"{grafted.source} {json.dumps(asdict(self))}")
+        return graft(run, probe.shifted(run, self.target)[1], self.strength, self.reset)
 
 
-@flags.script
+@cli.script
 def main(argv: list[str]) -> None:
     text = "What carries over from an easy task to a hard one?"
-    parser = flags.Parser(text, "COMMAND [MODEL...] [flags]")
-    command = parser.read_command(argv, [Compare, Report, Circuits, Drift, Graft])
-    machine.add_device_flag(parser)
-    command.device = parser.peek(argv).device
+    parser = cli.Parser(text, argv, "COMMAND [MODEL...] [flags]")
+    command = parser.command([Compare, Report, Circuits, Drift, Graft])
+    parser.add_argument("--anyway", action="store_true", help="skip the checks for edits")
+    command.device = machine.device_named(parser.typed(machine.Machine).get("device", "auto"))
+    command.anyway = parser.peek().anyway
     if isinstance(command, Graft):  # the one command that makes a model, and not a figure
         parser.add_argument("model", type=user_path, help="a checkpoint or a run folder")
         parser.add_argument("--save", type=user_path, required=True, help="the new checkpoint")
         args = parser.parse_args(argv)
-        folder.check_save(grafted := command(args.model), args.save)
-        folder.save(grafted, args.save)
-        machine.say(f"Saved {args.save}, for train.py --init or any analysis.")
-        return
+        store.check_export(args.save)
+        return store.export(args.save, train.contents(command(args.model)))
 
     kinds = ".png .pdf .svg" + {Circuits: " .gif", Report: " .csv"}.get(type(command), "")
     figure = functools.partial(plots.figure_path, suffixes=kinds)
@@ -479,15 +525,15 @@ def main(argv: list[str]) -> None:
     if isinstance(command, Compare):
         text = "an easy task's settings, as in n=2,parents=free; repeat it for more"
         parser.add_argument("--source", action="append", default=[], help=text)
-        args, shared = parser.parse_known_args(argv)
-        panels = command.run(args.source, [*shared, f"--device={command.device}"])
-        return plots.save(plots.grid(panels), args.out)
+        train.add_flags(parser, task := task_from(parser))
+        args = parser.parse_args(argv)
+        return plots.save(command.run(task, args.source, **train.keywords(args)), args.out)
     parser.add_argument("paths", nargs="+", type=user_path, help="run folders or checkpoints")
     args = parser.parse_args(argv)
-    paths, kind = flags.expanded(args.paths), args.out.suffix.lower()
+    paths, kind = cli.expanded(args.paths), args.out.suffix.lower()
     if kind == ".csv":
-        folder.write(args.out, logs.table(logs.group(paths, _card), args.out))
-        machine.say(f"Wrote {args.out}, with a row for each run.")
+        files.replace(args.out, logs.table(logs.group(paths)))
+        say(f"Wrote {args.out}, with a row for each run.")
     elif kind != ".gif":
         plots.save(command(paths), args.out)
     elif len(paths) == 1:
@@ -496,6 +542,5 @@ def main(argv: list[str]) -> None:
         raise UserError("an animation follows one run: name one folder")
 
 
-keep_released_names(globals(), "transfer")  # so that older programs go on working
 if __name__ == "__main__":
     main()

@@ -23,7 +23,7 @@ from experiments.study import ROOT, NoRuns
 from experiments.transfer_paper import claims as transfer
 from experiments.transfer_paper import figures as transfer_figures
 from experiments.verdicts import Claim, Paper
-from nanoicl.flags import Parser, script
+from nanoicl.cli import Parser, script
 from plots import Panel
 
 PAGES = ["README.md", "docs/transfer.md", "docs/curricula.md", "docs/scorecard.md"]
@@ -106,11 +106,10 @@ def rewritten(page: str) -> str:
 def figures() -> dict[str, list[list[Panel]]]:
     """Every figure of docs/figures. A paper's has rows for each arm that has the runs for it."""
     run = train.read(ROOT / "pretrained/markov-n2-all.pt")
-    panels = plots.pick(plots.curves({"the model": [run.rows]}), "*in context,*training,top head*")
-    batch = train.held_out(run.task, 2000)
+    found = {"in-context": plots.story(plots.curves({"the model": [run.rows]}))[:1]}
+    batch = train.held_out(run.task, 256)
     circuit = probe.induction(run.model, run.task, batch)
-    found = {"in-context": [[panel | {"run": ""} for panel in panels]]}
-    found["induction"] = plots.induction(train.mean_attention(run.model, batch.x)[0], circuit)
+    found["induction"] = plots.induction(train.mean_attention(run.model, batch.x), circuit)
     for paper, module in zip(PAPERS.values(), (transfer_figures, curricula_figures), strict=True):
         for make in module.FIGURES:
             rows = found[make.__name__.replace("_", "-")] = []
@@ -123,7 +122,7 @@ def figures() -> dict[str, list[list[Panel]]]:
 
 @script
 def main(argv: list[str]) -> None:
-    Parser("Compute the verdicts, and rewrite the docs' tables and figures.").parse_args(argv)
+    Parser("Compute the verdicts, and rewrite the docs' tables and figures.", argv).parse_args(argv)
     for name in study.finished():  # a damaged result stops us before any page is written
         study.result(name)
     pages, drawn = {page: rewritten(page) for page in PAGES}, figures()

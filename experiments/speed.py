@@ -1,22 +1,21 @@
-"""Time our updates beside plain implementations of the same models. See docs/speed.md.
+"""Time our training beside plain implementations, or beside another commit. See docs/speed.md.
 
-    python experiments/speed.py
-    python experiments/speed.py --curricula 10-10-4 --seeds 1,2,3   # time whole runs, to 0.99
+    python experiments/speed.py                                     # single updates
+    python experiments/speed.py --against ac19a78 --turns 1         # whole commands
+    python experiments/speed.py --curricula 10-10-4 --seeds 1,2,3   # modexp's runs, to 0.99
 
-Each contender has a process of its own, so that its peak memory is its own, and they take turns,
-so that a busy machine slows both.
+The contenders take turns, so that a busy machine slows both.
 """
 
-import contextlib
 import itertools
-import multiprocessing
+import shutil
 import statistics
+import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -24,26 +23,30 @@ from unittest import mock
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import train
+from experiments.study import ROOT
 from model import Transformer, sinusoid
-from nanoicl import released
-from nanoicl.flags import TASKS, Parser, flag, list_flag, script
-from nanoicl.machine import Machine, Network, seed_dropout, set_up
-from nanoicl.muon import Together
-from tasks import Batch, Modexp
+from nanoicl.cli import Parser, advice, flag, script
+from nanoicl.machine import Machine
+from tasks import TASKS, Modexp
 
-EARLIER = {key: value for key, value in released.FIRST_MODEXP.items() if key != "preset"}
-CASES = [  # task, preset, updates in a turn, baselines
+UPDATES = [  # task, preset, updates in a turn, baseline
     ("markov", "quick", 64, "literal"),
     ("regression", "quick", 64, "literal"),
-    ("modexp", "quick", 16, "float32 earlier"),
+    ("modexp", "quick", 16, "stock"),
     ("modexp", "paper", 1, "stock"),
 ]
+COMMANDS = [  # the flags of train.py, and whether model.py is edited first
+    ("--task markov --answers all", False),
+    ("--task markov", False),
+    ("--task regression", False),
+    ("--task modexp --steps 1000", False),  # a whole run's length depends on rounding
+    ("--task markov --n 3 --steps 3000", True),
+]
+EDIT = "if config.standard else 1.0", "if config.standard else 0.9"  # a onehot model's scale
 
 
 @dataclass
@@ -52,8 +55,9 @@ class Benchmark(Machine):
 
     turns: int = flag(5, "timed turns for each contender", 1)
     only: str = flag("", "run only the cases with this word, such as markov or paper")
-    curricula: str = list_flag("", "instead, train these and time them to 0.99, as in 10-10-4")
-    seeds: str = list_flag("1,2,3", "of those runs")
+    against: str = flag("", "instead, time whole commands beside those of this commit")
+    curricula: str = flag("", "instead, train these to 0.99, as in 10-10-4", many=True)
+    seeds: str = flag("1,2,3", "of those runs", many=True)
     runs: str = flag("runs", "where their folders go")
 
 
@@ -96,87 +100,97 @@ class Stock(nn.Module):
         return self.unembed(self.encoder(self.embed(x) + self.position, self.mask, is_causal=True))
 
 
-@cache
-def contender(task: str, preset: str, kind: str, machine: tuple) -> tuple[train.Run, Callable]:
-    """A run, and a function that samples a batch and makes one update."""
-    settings = Machine(*machine)
-    device = set_up(settings)
-    changes: Any = {"float32": {"mixed_precision": False}, "earlier": EARLIER}.get(kind, {})
-    run = train.start(TASKS[task](), preset, **changes | {"steps": 10**9})
-    run.model.to(device)
-    batches = train.batches(run)
-    if kind == "ours" or changes:
-        return run, our_update(run, batches, settings.compile)
+def ours(run: train.Run, batches: Callable, compile: bool) -> None:
+    """train.train itself, without its evaluating and saving."""
+    with mock.patch.multiple(train, batches=batches, Exam=mock.DEFAULT, save=mock.DEFAULT):
+        train.train(run, Path(), compile)
 
-    baseline = {"literal": Literal, "stock": Stock}[kind](run.model).to(device)
+
+def plain(run: train.Run, batches: Callable, baseline: nn.Module) -> None:
+    """The loop of every tutorial."""
     optimizer = torch.optim.AdamW(baseline.parameters(), run.recipe.lr)
-
-    def update() -> None:
-        batch = next(batches)
+    for x, y, at, weights in batches(run):
         optimizer.zero_grad()
-        (run.task.loss(baseline(batch.x)[:, batch.at], batch.y) @ batch.weights).mean().backward()
+        (run.task.loss(baseline(x)[:, at], y) @ weights).mean().backward()
         if run.recipe.clip:
             nn.utils.clip_grad_norm_(baseline.parameters(), run.recipe.clip)
         optimizer.step()
 
-    return run, update
+
+def clock(loop: Callable, run: train.Run, updates: int, *more: Any) -> float:
+    """Seconds for one update of a loop, after one to warm up."""
+    times, source = [], train.batches(run)
+
+    def batches(run: train.Run) -> Iterator:
+        for i in range(updates + 2):
+            if i in (1, updates + 1):
+                run.model.unembed.sum().item()  # reading a value back waits for the device
+                times.append(time.perf_counter())
+            if i <= updates:
+                yield next(source)
+
+    loop(run, batches, *more)
+    return (times[1] - times[0]) / updates
 
 
-def our_update(run: train.Run, batches: Iterator[Batch], compile: bool) -> Callable:
-    """One turn of the loop in train.train, without its evaluating and saving."""
-    network = Network(run.model, compile, run.recipe.mixed_precision)
-    optimizer = Together(train.make_optimizers(run), run)
-
-    def update() -> None:
-        batch = next(batches)
-        seed_dropout(0, 0)
-        for part in network.slices(batch):
-            losses = run.task.loss(network(part.x, part.at), part.y) @ part.weights
-            (losses.sum() / len(batch.x)).backward()
-        if run.recipe.clip:
-            nn.utils.clip_grad_norm_(run.model.parameters(), run.recipe.clip)
-        optimizer.step(run.recipe.lr)
-        optimizer.zero_grad()
-        if run.recipe.weight_average:
-            optimizer.average_weights(1 - run.recipe.weight_average)
-
-    return update
+def spread(values: Any, style: str) -> str:
+    """The median, and the range if there is one."""
+    median, low, high = (format(f(values), style) for f in (statistics.median, min, max))
+    return f"{median} ({low} to {high})" if len(values) > 1 else median
 
 
-def clock(work: Callable, repeats: int, device: torch.device) -> float:
-    """Seconds for one call. Reading a value back waits for the device to finish."""
-    torch.ones(1, device=device).item()
-    start = time.perf_counter()
-    for _ in range(repeats):
-        work()
-    torch.ones(1, device=device).item()
-    return (time.perf_counter() - start) / repeats
+def time_updates(options: Benchmark, device: torch.device) -> None:
+    print(
+        "| task | preset | our ms | baseline | its ms | its time over ours |",
+        "|---" * 6 + "|",
+        sep="\n",
+    )
+    for task, preset, updates, kind in UPDATES:
+        if options.only in f"{task} {preset}":
+            run = train.start(TASKS[task](), preset, steps=10**9)
+            run.model.to(device)
+            baseline = dict(literal=Literal, stock=Stock)[kind](run.model).to(device)
+            turns = [
+                (clock(ours, run, updates, options.compile), clock(plain, run, updates, baseline))
+                for _ in range(options.turns)
+            ]
+            a, b = 1e3 * np.transpose(turns)
+            cells = task, preset, spread(a, ",.1f"), kind, spread(b, ",.1f"), spread(b / a, ".2f")
+            print("|", " | ".join(cells), "|", flush=True)
 
 
-def take_turn(case: tuple, updates: int) -> float:
-    run, update = contender(*case)
-    return clock(update, updates, run.model.unembed.device)
+def time_commands(options: Benchmark, folder: Path) -> None:
+    """From the shell's point of view, with imports, evaluations and saves."""
+    then, now = folder / "then", folder / "now"
+    with advice(f"--against {options.against} is no commit of this repository"):
+        archive = ["git", "archive", "-o", f"{then}.tar", options.against]
+        subprocess.run(archive, cwd=ROOT, check=True, capture_output=True)
+    shutil.unpack_archive(folder / "then.tar", then)
+    shutil.copytree(ROOT / "nanoicl", now / "nanoicl")
+    for lesson in ROOT.glob("*.py"):
+        shutil.copy(lesson, now)
 
+    def seconds(code: Path, flags: str) -> float:
+        where = f"--device {options.device} --threads {options.threads} --out run"
+        words = [sys.executable, str(code / "train.py"), *flags.split(), *where.split()]
+        with tempfile.TemporaryDirectory() as empty:
+            start = time.perf_counter()
+            subprocess.run(words, cwd=empty, check=True, capture_output=True)
+            return time.perf_counter() - start
 
-def costs(case: tuple) -> tuple[float, float, float]:
-    """Peak memory in GB, and for one update its matmul FLOPs and its seconds of sampling."""
-    run, _ = contender(*case)
-    device = run.model.unembed.device
-    peak = float("nan")
-    with contextlib.suppress(ImportError):  # Windows has no such module
-        import resource
-
-        unit = 1e9 if sys.platform == "darwin" else 1e6
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit
-    if device.type == "cuda":
-        peak = torch.cuda.max_memory_allocated() / 1e9
-    _, eager = contender(*case[:3], (*case[3][:2], False))
-    # The counter's own hooks would end the shortcuts, whose FLOPs are the ones that we want.
-    unhooked = mock.patch("nanoicl.shortcuts.hooked", return_value=False)
-    with unhooked, sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        eager()
-    sampling = clock(lambda: run.task.sample(np.random.default_rng(0), 4096), 5, device)
-    return peak, counter.get_total_flops(), sampling * run.recipe.batch_size / 4096
+    print(
+        f"| `train.py` with | seconds | at {options.against} | ours over its |",
+        "|---" * 4 + "|",
+        sep="\n",
+    )
+    for flags, edited in COMMANDS:
+        for path in (now / "model.py", then / "model.py") if edited else ():
+            path.write_text(path.read_text().replace(*EDIT))
+        if options.only in (name := f"`{flags}`" + ", with model.py edited" * edited):
+            turns = [(seconds(now, flags), seconds(then, flags)) for _ in range(options.turns)]
+            a, b = np.transpose(turns)
+            cells = name, spread(a, ".0f"), spread(b, ".0f"), spread(a / b, ".2f")
+            print("|", " | ".join(cells), "|", flush=True)
 
 
 def time_to_goal(options: Benchmark) -> None:
@@ -192,7 +206,7 @@ def time_to_goal(options: Benchmark) -> None:
         task = Modexp(curriculum=curriculum)
         out = Path(options.runs, f"modexp-{task.curriculum}-seed{seed}")
         rows, key = (
-            train.fit(task, seed=seed, out=out, **where).rows,
+            train.fit(task, seed=seed, out=out, resume=True, **where).rows,
             "zero_shot" if task.m else "last_shot",
         )
         passed = (f"{row['step']:,} | {row['seconds']:.0f}" for row in rows if row[key] >= 0.99)
@@ -203,42 +217,16 @@ def time_to_goal(options: Benchmark) -> None:
 
 @script
 def main(argv: list[str]) -> None:
-    parser = Parser("Time our updates beside plain implementations of the same models.")
-    options = parser.build(argv, Benchmark)
+    parser = Parser("Time our training beside other implementations.", argv)
+    options = Benchmark(**parser.typed(Benchmark))
     parser.parse_args(argv)
     if options.curricula:
         return time_to_goal(options)
-    device, machine = set_up(options), (options.device, options.threads, options.compile)
-    n = 1024 if device.type == "cpu" else 8192
-    square = torch.randn(n, n, device=device)
-    rate = 2 * n**3 / min(clock(lambda: square @ square, 5, device) for _ in range(40))
-    print(f"torch {torch.__version__} on {device}, {torch.get_num_threads()} threads: ", end="")
-    print(f"{rate / 1e9:.0f} GFLOP/s in a large matmul. Medians of {options.turns} turns.\n")
-    print("| task | preset | code | ms (range) | over ours | matmul rate | sampling | peak GB |")
-    print("|---" * 8 + "|")
-
-    spawn = multiprocessing.get_context("spawn")
-    for task, preset, updates, baselines in CASES:
-        if options.only not in f"{task} {preset}":
-            continue
-        cases = [(task, preset, kind, machine) for kind in ["ours", *baselines.split()]]
-        pools = {case: ProcessPoolExecutor(1, spawn) for case in cases}
-        turns = [
-            [pool.submit(take_turn, case, updates).result() for case, pool in pools.items()]
-            for _ in range(1 + options.turns)
-        ]
-        times = np.array(turns[1:]).T  # the first turn is a warm-up
-        for (case, pool), seconds in zip(pools.items(), times, strict=True):
-            with pool:
-                peak, flops, sampling = pool.submit(costs, case).result()
-            typical, ratio = statistics.median(seconds), statistics.median(seconds / times[0])
-            print(
-                f"| {task} | {preset} | {case[2]} "
-                f"| {1e3 * typical:.1f} ({1e3 * seconds.min():.1f} to {1e3 * seconds.max():.1f}) "
-                f"| {ratio:.2f} | {flops / typical / rate:.0%} | {sampling / typical:.1%} "
-                f"| {peak:.2f} |",
-                flush=True,
-            )
+    with options.in_use() as device, tempfile.TemporaryDirectory() as folder:
+        print(f"torch {torch.__version__} on {device}, with {torch.get_num_threads()} threads\n")
+        if options.against:
+            return time_commands(options, Path(folder))
+        time_updates(options, device)
 
 
 if __name__ == "__main__":

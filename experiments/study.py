@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from nanoicl import folder
-from nanoicl.flags import Parser, UserError, user_path
+from nanoicl import files
+from nanoicl.cli import Parser, UserError, user_path
 
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "experiments/results"
@@ -80,7 +80,7 @@ def rounded(value: Any) -> Any:
 
 def fill(argv: list[str], names: Collection[str], make: Callable[[str, Path], Result]) -> None:
     """Keep make(name, folder for runs) for each run that is asked for and has no results yet."""
-    parser = Parser("Train and measure the runs that have no results yet.", "[RUN...] [flags]")
+    parser = Parser("Train and measure the runs that have no results yet.", argv, "[RUN...]")
     parser.add_argument("only", nargs="*", default=["*"], help="runs, as in '*-seed1' [all]")
     parser.add_argument("--runs", type=user_path, default="runs", help="for the run folders")
     args = parser.parse_args(argv)
@@ -89,7 +89,7 @@ def fill(argv: list[str], names: Collection[str], make: Callable[[str, Path], Re
     for name in [name for pattern in args.only for name in fnmatch.filter(names, pattern)]:
         if not (path := RESULTS / f"{name}.json").exists():
             found = dict(torch=torch.__version__) | make(name, args.runs)
-            folder.write(path, json.dumps(found, default=rounded, separators=(",", ":")).encode())
+            files.write(path, json.dumps(found, default=rounded, separators=(",", ":")).encode())
             print(f"Wrote {path}")
         with open(RESULTS / "finished.txt", "a") as file:
             file.write("" if name in finished() else f"{name}\n")

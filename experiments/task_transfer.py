@@ -9,7 +9,6 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from experiments.transfer_paper.runs import *  # noqa: F403
 from experiments.transfer_paper.runs import main
 
 if __name__ == "__main__":

@@ -1,191 +1,164 @@
-"""Read logs, and tell which runs are seeds of one another. No torch, for the sake of plots.py."""
+"""Read logs, and put the seeds of a run together. No torch, for the sake of plots.py."""
 
 import csv
 import io
-import itertools
 import json
 import math
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from nanoicl.cli import NOT_FLAGS, UserError
+
 Log = list[dict[str, Any]]  # a row for each evaluation
-NOT_METRICS = ("step", "sequences", "seconds", "chance_loss", "ideal_loss")
+LEVELS = ("chance_loss", "simpler_loss", "ideal_loss")
+CLOCK = ("step", "sequences", "seconds")
 
 
 def read_log(folder: Path) -> Log:
     """The rows of a run's log, less a last one that is only half written."""
-    path, rows = Path(folder, "log.jsonl"), Log()
-    texts = path.read_text("utf-8-sig", "replace").rstrip().split("\n") if path.is_file() else []
-    for number, text in enumerate(texts, 1):
-        if not text.strip() or (number == len(texts) and not text.endswith("}")):
-            continue
-        try:
-            row = json.loads(text)
-            first = rows[0] if rows else row
-            for key in {"step", "loss", *first, *row}:  # a later row may have more, but no less
-                value = np.array(row[key])
-                if value.dtype.kind not in "if" or value.shape != np.shape(first.get(key, value)):
-                    raise ValueError
-        except (ValueError, TypeError, KeyError):
-            cure = "mend it, or repeat the training command to write it again"
-            raise OSError(f"row {number} of {path} is not a row of numbers: {cure}") from None
-        rows.append(row)
-    if not Path(folder).exists():
-        raise OSError(f"there is no folder {folder}: train.py names its run folder as it starts")
-    if not rows:
-        raise OSError(f"{folder} has no readable log.jsonl: name a run folder that train.py made")
-    return rows
+    try:
+        lines = Path(folder, "log.jsonl").read_text("utf-8-sig").strip().splitlines()
+        lines = lines if lines[-1].endswith("}") else lines[:-1]
+        rows = [json.loads(line) for line in lines if line.strip()]
+        if rows and all("step" in row and "loss" in row for row in rows):
+            return rows
+    except (OSError, ValueError, TypeError, IndexError):
+        pass
+    raise UserError(f"{folder} has no readable log.jsonl. If it is a run, --resume writes it again")
+
+
+def progress(row: dict[str, Any], steps: int) -> str:
+    """A row of the log, as a line to print."""
+    left = timedelta(seconds=round(row["seconds"] * (steps - row["step"]) / max(row["step"], 1)))
+    known = ", ".join(f"{name} {loss:.3f}" for name, loss in levels([row]).items())
+    shown = {name: column[0] for name, column in metrics([row]).items()}
+    words = [f"step {row['step']:>5}/{steps}", f"ETA {left if row['step'] else '-:--:--'}"]
+    words.append(f"loss {shown.pop('loss'):.3f} ({known})")
+    return "  ".join(words + [f"{k.replace('top head ', '')} {v:.3f}" for k, v in shown.items()])
+
+
+def levels(log: Log) -> dict[str, float]:
+    """The losses of chance, of the best simpler algorithm and of the ideal, if they are known."""
+    row = log[-1]
+    curves = [v for k, v in row.items() if re.match("loss_by_shot_of_(?!ideal)", k)]
+    row = {"simpler_loss": min(map(np.mean, curves))} | row if curves else row
+    return {key.removesuffix("_loss"): float(row[key]) for key in LEVELS if key in row}
+
+
+def best_heads(row: dict[str, Any], key: str = "on_{}") -> dict[str, float]:
+    """The most attention that any head gives to each parent, and to the matches."""
+    first_layer = [row.get("parent_attention", [])] if key == "on_{}" else []
+    parents = np.array(row.get(key.format("parents"), first_layer))  # (..., K)
+    found = {f"parent {k + 1}": s.max() for k, s in enumerate(parents.T) if parents.size}
+    matches = row.get(key.format("matches"))
+    found |= {} if matches is None else {"the matches": np.max(matches)}
+    return {f"top head on {name}": float(share) for name, share in found.items()}
 
 
 def metrics(log: Log) -> dict[str, np.ndarray]:
-    """A log's columns of single numbers. Of the heads, the best on each parent stands for all."""
-    keys = [key for key, value in log[-1].items() if key not in NOT_METRICS and np.ndim(value) == 0]
-    columns = {key: np.array([row.get(key, math.nan) for row in log]) for key in keys}
+    """A log's columns of single numbers. Of the heads, the best stands for all."""
+    rows = [row | best_heads(row) for row in log]
+    single = [key for key, value in rows[-1].items() if np.ndim(value) == 0]
+    keys = [key for key in single if key not in (*CLOCK, *LEVELS, "uniform_on_matches")]
+    columns = {key: np.array([row.get(key, math.nan) for row in rows]) for key in keys}
     if all(row.get("train_loss", row.get("loss")) == row.get("loss") for row in log):
         columns.pop("train_loss", None)  # a task that holds nothing out has only one loss
-    if "parent_attention" in log[0]:
-        best = np.array([row["parent_attention"] for row in log]).max(1).T
-        columns |= {f"top head on parent {k + 1}": share for k, share in enumerate(best)}
     return {key.replace("_", " "): column for key, column in columns.items()}
 
 
 @dataclass
 class Line:
-    """Runs that differ only in their seed: one line of a figure, or one entry of a table."""
+    """The seeds of one run: a line of a figure, or an entry of a table."""
 
     name: str
-    colour: str  # what the line's colour is made from, so that it is the same in every figure
+    task: dict[str, Any]
+    settings: dict[str, Any]  # the task's too, but not the seed
     finished: bool
-    paths: list[Path]
-    settings: dict[str, Any] = field(default_factory=dict)
-    defaults: dict[str, Any] = field(default_factory=dict)  # the settings that were not given
+    seeds: dict[int, Path] = field(default_factory=dict)
+
+    @property
+    def logs(self) -> list[Log]:
+        return [read_log(path) for path in self.seeds.values()]
 
 
-def read_card(folder: Path) -> dict[str, Any]:
-    """What `group` needs to know of a run folder: its config.json, its step and its losses."""
-    log, path = read_log(folder), Path(folder, "config.json")
-    try:
-        card = dict(json.loads(path.read_text("utf-8-sig"))) if path.exists() else {}
-        settings_of(card)
-    except (ValueError, TypeError, AttributeError):
-        raise OSError(f"{path} is damaged: repeat the training command to write it again") from None
-    return card | dict(step=log[-1]["step"], result=[row["loss"] for row in log])
+def names(paths: Sequence[Path]) -> dict[Path, str]:
+    """Each distinct path, less the folder that all share."""
+    distinct = {path.resolve(): path for path in paths}.values()
+    shared = os.path.commonpath([os.path.dirname(os.path.abspath(path)) for path in distinct])
+    return {path: os.path.relpath(path, shared).removesuffix(".pt") for path in distinct}
 
 
-def settings_of(card: dict[str, Any], name: str = "") -> dict[str, Any]:
-    """A run's settings in one dict, without the seed, and with those of its source as "from n"."""
-    task = dict(card.get("task", {}))
-    own = {"task": task.pop("name", None)} | task | card.get("model", {}) | card.get("recipe", {})
-    own |= {f"from {key}": value for key, value in card.get("origin", {}).items()}
-    if not card.get("task") or (card.get("source") and not card.get("origin")):
-        own["folder"] = name or card.get("source")  # the files do not say, so go by the name
-    return json.loads(json.dumps({key: value for key, value in own.items() if key != "seed"}))
+def unseeded(name: str) -> str:
+    return re.sub(r"[-_/\\]?seed[-_]?\d+", "", name) or "run"
 
 
-def colour_of(settings: dict[str, Any]) -> str:
-    return json.dumps(settings, sort_keys=True)
-
-
-def alike(a: Sequence[float], b: Sequence[float]) -> bool:
-    """Do two signatures of the code's behaviour agree? One that is missing agrees with any."""
-    return not (a and b) or (len(a) == len(b) and np.allclose(a, b, rtol=0, atol=1e-4))
-
-
-def group(paths: Sequence[Path], read: Callable[[Path], dict] = read_card) -> list[Line]:
-    """Put seeds together, count each run once, and name each line by what sets it apart."""
-    groups: list[list[dict[str, Any]]] = []
-    cards, absent = list(map(read, paths)), dict[str, dict]()
-    for card in cards:  # a newer run knows what the settings that an older one lacks count as
-        absent.setdefault(card.get("task", {}).get("name"), {}).update(card.get("absent", {}))
-    for path, name, card in zip(paths, line_names(paths), cards, strict=True):
-        recipe, code = card.get("recipe", {}), card.get("signature", {})
-        run = dict(path=path, name=name, result=card["result"], defaults=card.get("defaults", {}))
-        run["settings"] = settings = settings_of(card, name)
-        for prefix in ("", "from "):
-            table = absent.get(settings.get(f"{prefix}task") or "", {})
-            settings |= {prefix + k: v for k, v in table.items() if prefix + k not in settings}
-            settings.pop(f"{prefix}seed", None)
-        run["seed"] = recipe.get("seed", path.resolve())
-        run["code"] = [*code.get("task", []), *code.get("model", [])]
-        finished = card.get("finished") or card["step"] >= recipe.get("steps", 0)
-        run["stopped"] = None if finished else card["step"]
-        fitting = [
-            seeds
-            for seeds in groups
-            if all(seeds[0][key] == run[key] for key in ("settings", "stopped"))
-            and all(alike(other["code"], run["code"]) for other in seeds)
-        ]
-        twins = [other for seeds in fitting for other in seeds if other["seed"] == run["seed"]]
-        if any(twin["result"] == run["result"] for twin in twins):
-            continue
-        if free := [seeds for seeds in fitting if all(other not in twins for other in seeds)]:
-            max(free, key=lambda seeds: seeds[0]["name"] == name).append(run)
-        else:
-            groups.append([run])
-
+def group(paths: Sequence[Path]) -> list[Line]:
+    """Runs are seeds of one another if their names and their settings differ only in the seed."""
     lines: list[Line] = []
-    everything = [seeds[0]["settings"] for seeds in groups]
-    apart = [set_apart(settings, everything) for settings in everything]
-    for seeds, words in zip(groups, apart, strict=True):
-        first, name = seeds[0], ", ".join(dict.fromkeys(run["name"] for run in seeds))
-        if words and not name.startswith(words):  # a name made from the flags adds nothing
-            enough = apart.count(words) == 1 and "folder" not in first["settings"]
-            automatic = f"{name}-".startswith(f"{first['settings']['task']}-")
-            name = words if enough and automatic else f"{name} ({words})"
-        if first["stopped"] is not None and first["path"].is_dir():
-            name += f", unfinished at step {first['stopped']}"
-        if name in [line.name for line in lines]:
-            name += f" [{first['path']}]"
-        colour, finished = colour_of(first["settings"]), first["stopped"] is None
-        members = [run["path"] for run in seeds]
-        lines.append(Line(name, colour, finished, members, first["settings"], first["defaults"]))
+    for path, name in names(paths).items():
+        step = read_log(path)[-1]["step"]
+        try:
+            card = json.loads((path / "config.json").read_text("utf-8-sig"))
+            task, settings = card["task"], card["task"] | card["model"] | card["recipe"]
+        except (OSError, ValueError, KeyError, TypeError):
+            raise UserError(f"{path}/config.json is damaged: --resume writes it again") from None
+        settings |= {f"from {key}": value for key, value in card.get("origin", {}).items()}
+        seed = settings.pop("seed")
+        # The log must reach the run's end. That of a run that stopped at its goal has a snapshot.
+        ends = [int(p.stem[5:]) for p in path.glob("snapshots/step-" + "[0-9]" * 7 + ".pt")]
+        at_goal = card.get("finished") and step == card.get("step", max(ends, default=step))
+        finished = bool(at_goal or step == settings["steps"])
+        name = unseeded(name) + ("" if finished else f", whose log stops at step {step}")
+        for line in lines:
+            alike = line.name == name and in_use(line.settings) == in_use(settings)
+            if alike and seed not in line.seeds:
+                line.seeds[seed] = path
+                break
+        else:
+            name += f" [{path}]" * any(line.name == name for line in lines)
+            lines.append(Line(name, task, settings, finished, {seed: path}))
     return lines
 
 
-def labels(paths: Sequence[Path], read: Callable[[Path], dict]) -> dict[Path, dict[str, str]]:
-    """For each distinct model, the arguments of plots.titled that say whose a panel is."""
-    lines = {path: line for line in group(paths, read) for path in line.paths}
-    return {
-        path: dict(name=name, run=lines[path].name, colour=lines[path].colour)
-        for path, name in zip(paths, line_names(paths), strict=True)
-        if path in lines
-    }
+def in_use(settings: dict[str, Any]) -> dict[str, Any]:
+    """A setting that is off is as good as absent, as it is from a run that is older than it."""
+    return {key: value for key, value in settings.items() if value}
 
 
-def derived(key: str) -> bool:
-    """Does this setting follow from others?"""
-    return bool(re.fullmatch("(from )*(d_in|d_out|positions|folder|test_.*)", key))
+def swept(lines: list[Line]) -> list[str]:
+    """If one setting tells these lines apart, it and then any that differ along with it.
+
+    That may be so for one of the task's settings, since its preset may follow it.
+    """
+    if len(lines) < 2 or len({line.task["name"] for line in lines}) > 1:
+        return []
+    keys = dict.fromkeys(key for line in lines for key in line.settings)
+    values = {key: {str(line.settings.get(key) or 0) for line in lines} for key in keys}
+    given = [key for key in keys if key.split()[-1] not in (*NOT_FLAGS, "test_pairs")]
+    varying = [key for key in given if len(values[key]) > 1]
+    leading = [key for key in varying if key in lines[0].task] or varying
+    return varying if len(leading) == 1 and len(values[leading[0]]) == len(lines) else []
 
 
-def swept(lines: list[Line]) -> str:
-    """The one setting that tells these lines apart, if there is one. Defaults may follow it."""
-    keys = dict.fromkeys(key for line in lines for key in line.settings if not derived(key))
-    values = {key: {str(line.settings.get(key)) for line in lines} for key in keys}
-    varying = [key for key in keys if len(values[key]) > 1]
-    chosen = [key for key in varying if not all(key in line.defaults for line in lines)] or varying
-    return chosen[0] if len(chosen) == 1 and len(values[chosen[0]]) == len(lines) else ""
-
-
-def table(lines: list[Line], path: Path) -> bytes:
-    """A spreadsheet, to be saved at `path`: each run's settings, and its metrics if it finished."""
-    if path.exists() and not path.read_text("utf-8-sig", "replace").startswith("run,finished,"):
-        raise OSError(f"{path} is not a table of runs: name a new file")
+def table(lines: list[Line]) -> bytes:
+    """A spreadsheet: each run's settings, and its metrics if it has finished."""
     rows = []
     for line in lines:
-        for folder in line.paths:
-            log, seed = read_log(folder), read_card(folder).get("recipe", {}).get("seed")
-            row = dict(run=folder.as_posix(), finished=line.finished, seed=seed)
-            row |= {key: value for key, value in line.settings.items() if not derived(key)}
-            last = {key: value for key, value in log[-1].items() if np.ndim(value) == 0}
-            last |= {key: column[-1] for key, column in metrics(log).items() if "parent" in key}
-            ended = last.items() if line.finished else [("step", last["step"])]
-            rows.append(row | {f"final {k}" if k in row else k: value for k, value in ended})
+        for (seed, path), log in zip(line.seeds.items(), line.logs, strict=True):
+            row = dict(
+                run=path.as_posix(), finished=line.finished, seed=seed, task=line.task["name"]
+            )
+            row |= {k: v for k, v in line.settings.items() if np.ndim(v) == 0 and k != "name"}
+            last = log[-1] | best_heads(log[-1]) if line.finished else {"step": log[-1]["step"]}
+            single = {key: value for key, value in last.items() if np.ndim(value) == 0}
+            rows.append(row | {f"final {k}" if k in row else k: v for k, v in single.items()})
 
     def cell(value: Any) -> Any:
         """A spreadsheet would run =1+1, and take 10-10-4 for a date, but for a leading quote."""
@@ -195,33 +168,3 @@ def table(lines: list[Line], path: Path) -> bytes:
     cells: list[list] = [columns, *([row.get(key) for key in columns] for row in rows)]
     csv.writer(text := io.StringIO()).writerows(map(cell, row) for row in cells)
     return text.getvalue().encode("utf-8-sig")
-
-
-def set_apart(settings: dict[str, Any], everything: list[dict[str, Any]]) -> str:
-    """In words, the settings in which a run differs from others of its task: "n=3, lr=0.01"."""
-    kin = [other for other in everything if other["task"] == settings["task"]]
-    words = [settings["task"]] if len(kin) < len(everything) and settings["task"] else []
-    own, source, akin = [], [], settings.get("from task") == settings["task"]
-    for key, value in settings.items():
-        plain = key.rpartition("from ")[2]
-        if derived(key):
-            continue
-        varies = any(other.get(key, value) != value for other in kin)
-        if key == plain and varies:
-            own.append(f"{key}={value}")
-        elif key == "from task" and value != settings["task"]:
-            source.append(value)
-        elif key != plain and (varies or (akin and settings.get(key[5:], value) != value)):
-            source.append(f"{key[5:]}={value}")
-    if len(everything) > 1 and "from task" in settings:
-        own.append(f"from {' '.join(source)}" if source else "fine-tuned")
-    return ", ".join(words + own)
-
-
-def line_names(paths: Sequence[Path]) -> list[str]:
-    """The paths, less the folder that they share and any "seed3"."""
-    parts = [path.resolve().parts for path in paths]
-    levels = zip(*(each[:-1] for each in parts), strict=False)
-    shared = len(list(itertools.takewhile(lambda level: len(set(level)) == 1, levels)))
-    names = [os.path.join(*each[shared:]).removesuffix(".pt") for each in parts]
-    return [re.sub(r"[-_/\\]?seed\d+", "", name) or "run" for name in names]

@@ -56,9 +56,9 @@ def caesar_ideal(x: Tensor, letters: int) -> Tensor:
     return probabilities
 
 
-def rotate(vectors: Tensor) -> Tensor:
-    T, half = vectors.shape[-2], vectors.shape[-1] // 2
-    angle = torch.arange(T)[:, None] * 100 ** -(torch.arange(half) / half)  # in float32
+def rotate(vectors: Tensor, positions: Tensor) -> Tensor:
+    half = vectors.shape[-1] // 2
+    angle = positions.cpu()[:, None] * 100 ** -(torch.arange(half) / half)  # in float32
     a, b, odd_one = vectors[..., :half], vectors[..., half : 2 * half], vectors[..., 2 * half :]
     cos, sin = angle.cos().to(vectors), angle.sin().to(vectors)
     return torch.cat([a * cos - b * sin, a * sin + b * cos, odd_one], -1)

@@ -58,7 +58,7 @@ def decoded(run: Result, latent: str = "inner", shot: int = 0) -> float:
 def swap(run: Result) -> dict[str, float]:
     """At the layer that training pairs chose. Some results have only the last layer but one."""
     if "swaps" not in run:
-        return run["interchange"] | dict(layer=run["settings"]["model"]["layers"] - 2)
+        return dict(layer=run["settings"]["model"]["layers"] - 2) | run["interchange"]
     layer = int(np.argmax(run["swaps"]["choose"]))
     return {kind: shares[layer] for kind, shares in run["swaps"].items()} | dict(layer=layer)
 

@@ -12,8 +12,8 @@ import transfer
 from experiments import study
 from model import Transformer
 from nanoicl import machine
-from nanoicl.flags import script
-from probe import _at_shots as at_shots
+from nanoicl.cli import script
+from probe import at_shots
 from tasks import Array, Batch, Modexp
 
 CURRICULA, VANILLA = ["11-11-2", "10-10-4", "8-8-8", "6-6-12", "4-4-16"], "0-0-24"
@@ -86,15 +86,10 @@ def probes(model: Transformer, task: Modexp, fit: Batch, test: Batch, whole: boo
     """Probes with their nulls, at every shot or at some of the last block's."""
     first = 2 * task.m
     shots = list(range(24)) if whole else sorted({*range(first, 24, 4), 22, 23})
-    found = probe.decode(model, at_shots(fit, shots), at_shots(test, shots), ["inner", "b"])
+    parts = at_shots(fit, shots), at_shots(test, shots)
+    found = probe.decode(model, *parts, ["inner", "b"], task.ingredients)
     means = {name: {k: v.mean(0) for k, v in each.items()} for name, each in found.items()}
-    # A stream that held x and a, and had not combined them, would already score this much.
-    x, a, inner = (
-        np.concatenate([fit.latents[name], test.latents[name]])[:, first]
-        for name in ("x", "a", "inner")
-    )
-    apart = np.hstack([np.eye(task.p)[x], np.eye(task.p)[a]])
-    return means | dict(shots=shots, x_and_a=probe.linear_probe(apart, inner, len(fit.x)).mean())
+    return means | dict(shots=shots, x_and_a=means["inner"].pop("ingredients")[shots.index(first)])
 
 
 def probes_along(run: train.Run, fit: Batch, test: Batch, shots: list[int]) -> list[dict]:
@@ -115,20 +110,11 @@ def probes_along(run: train.Run, fit: Batch, test: Batch, shots: list[int]) -> l
     return rows
 
 
-def swaps(model: Transformer, task: Modexp, fit: Batch, test: Batch, shot: int) -> dict[str, list]:
-    """The swap after each layer but the last. Training pairs choose a layer, and others score."""
-    choosing = fit.take(slice(SIZE // 4))
-    latents = {k: np.concatenate([choosing.latents[k], v]) for k, v in test.latents.items()}
-    x, y = torch.cat([choosing.x, test.x]), torch.cat([choosing.y, test.y])
-    both = Batch(x, y, test.at, test.weights, latents)
-    cut = probe._swapped_answers(task, both, "inner", shot)[1][: len(choosing.x)].sum()
-    found: dict[str, list] = dict(choose=[], learned=[], random=[])
-    for layer in range(model.config.layers - 1):
-        follows = probe.interchange(model, task, fit, both, "inner", layer, shot)
-        found["choose"].append(follows["learned"][:cut].mean())
-        for kind, each in follows.items():
-            found[kind].append(each[cut:].mean())
-    return found
+def swap(model: Transformer, task: Modexp, fit: Batch, test: Batch, shot: int) -> dict[str, Any]:
+    """Training pairs choose the layer and the directions, and held-out pairs score them."""
+    learned = probe.learn_swap(model, task, fit, "inner", shot=shot)
+    follows = probe.try_swap(model, task, test, learned)
+    return {kind: each.mean() for kind, each in follows.items()} | dict(layer=learned.layer)
 
 
 def measure(run: train.Run, task: Modexp, seed: int | None) -> dict[str, Any]:
@@ -140,7 +126,7 @@ def measure(run: train.Run, task: Modexp, seed: int | None) -> dict[str, Any]:
     test = train.held_out(task, SIZE)
     fit, shot = probe.fitting_set(task, FIT, test), 2 * task.m or 20
     found["probes"] = probes(model, task, fit, test, first_seed and name in ("10-10-4", VANILLA))
-    found["swaps"] = swaps(model, task, fit, test, shot)
+    found["interchange"] = swap(model, task, fit, test, shot)
     patterns = train.mean_attention(model, test.x)
     found["attention"] = {  # by every curriculum's blocks, so that vanilla is the null of each
         other: probe.attention_by_block(patterns, train.held_out(Modexp(curriculum=other), 1))
@@ -169,8 +155,9 @@ def make(name: str, runs: Path) -> study.Result:
         run = train.read(study.ROOT / "pretrained" / f"modexp-{task.curriculum}.pt")
     else:
         save = study.RESULTS / f"{name}.pt" if name == f"{task.curriculum}-seed1" else None
-        run = train.fit(task, out=runs / f"modexp-{name}", save=save, **settings)
-    return dict(settings=run.settings(), log=run.rows) | measure(run, task, seed)
+        run = train.fit(task, out=runs / f"modexp-{name}", save=save, resume=True, **settings)
+    regular = [row for row in run.rows if row["step"] % run.recipe.eval_every == 0]
+    return dict(settings=run.settings(), log=regular) | measure(run, task, seed)
 
 
 @script

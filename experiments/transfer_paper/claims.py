@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+import transfer
 from experiments.study import Result, results
 from experiments.transfer_paper.runs import ARMS, OWN_SEEDS, RUNS, SEEDS, SHARES
 from experiments.verdicts import Estimate, Paper, mean, paired, ratio, slope
@@ -49,12 +50,11 @@ def each(arm: str, names: str | tuple, measure: Callable) -> list:
 
 
 def updates_to(run: Result, goal: float) -> float:
-    """Where the line between two evaluations first crosses a loss. If it never does, the end."""
-    steps, losses = run["log"]["step"], run["log"]["loss"]
-    i = next((i for i, loss in enumerate(losses) if loss <= goal), None)
-    if not i:
-        return steps[-1] if i is None else 1
-    return float(np.interp(goal, [losses[i], losses[i - 1]], [steps[i], steps[i - 1]]))
+    """If it never reaches this loss, it counts as getting there at its end."""
+    log = [
+        dict(step=n, loss=v) for n, v in zip(run["log"]["step"], run["log"]["loss"], strict=True)
+    ]
+    return min(max(transfer.updates_to(log, loss=goal), 1), log[-1]["step"])
 
 
 def updates(name: str, shares: tuple = SHARES) -> np.ndarray:

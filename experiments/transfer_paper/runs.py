@@ -18,7 +18,7 @@ from experiments import study
 from experiments.study import Result
 from model import Transformer
 from nanoicl.checks import in_random_order
-from nanoicl.flags import flag, script
+from nanoicl.cli import flag, script
 from tasks import Batch, Markov, Regression, Task
 from train import Run
 
@@ -159,7 +159,8 @@ def trained(name: str, seed: int, runs: Path) -> Run:
         chance, ideal = train.baselines(task, train.held_out(task, size)).values()
         goal = f"loss={chance - max(SHARES) * (chance - ideal) - 0.001:.3f}"
         settings |= dict(train_goal=goal, stop_at_goal=True)
-    return train.fit(arm.task, init=init, seed=seed, out=runs / f"{name}-seed{seed}", **settings)
+    out = runs / f"{name}-seed{seed}"
+    return train.fit(arm.task, init=init, seed=seed, out=out, resume=True, **settings)
 
 
 # Markov chains -----------------------------------------------------------------------------------
@@ -168,18 +169,14 @@ def trained(name: str, seed: int, runs: Path) -> Run:
 def first_layer(run: Run, test: Batch) -> Result:
     """Is the other head idle? And is the output Eq. 3.1, with the true parents or wrong ones?"""
     task, found = run.task, {}
-    spare = int(train.parent_attention(run.model, test.x[:256], transfer.graph_of(task)).argmin())
-    usual = probe.activations(run.model, test.x[:500], ["z"])[0, "z"][:, spare].mean(0)
-
-    def held_at_its_mean(layer: int, site: str, z: Tensor) -> None:
-        if (layer, site) == (0, "z"):
-            z[:, spare] = usual
-
-    hooks: Any = dict(silenced=probe.without_head(0, spare), averaged=held_at_its_mean)
-    few = test.take(slice(SIZE // 5))
-    for name, hook in hooks.items():
-        without, intact = (train.evaluate(run.model, task, few, *h)["loss"] for h in ([hook], []))
-        found[name] = without - intact
+    spare, few = (
+        int(transfer.parent_attention(run.model, task).argmin()),
+        test.take(slice(SIZE // 5)),
+    )
+    intact = train.evaluate(run.model, task, few)["loss"]
+    for name, mean in dict(silenced=False, averaged=True).items():
+        hook = probe.without_head(0, spare, mean)
+        found[name] = train.evaluate(run.model, task, few, hook)["loss"] - intact
     for name, graph in dict(true=task, wrong=DIAG).items():
         output = train.predict(transfer.graft(run, graph).model, few.x, few.at)
         cosine = task.metrics(output, few)["cosine"]

@@ -1,0 +1,231 @@
+"""From a dataclass's fields to the command line, and from bad input to a one-line error."""
+
+import argparse
+import contextlib
+import functools
+import glob
+import inspect
+import io
+import math
+import os
+import re
+import runpy
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import Field, dataclass, field, fields
+from pathlib import Path
+from typing import Any, NoReturn
+
+NOT_FLAGS = ("d_in", "d_out", "positions")  # a model takes these from its task
+RANK = int(os.environ.get("RANK", 0)) if "TORCHELASTIC_RUN_ID" in os.environ else 0  # of torchrun
+
+
+class UserError(ValueError, argparse.ArgumentTypeError):
+    """Bad input, as opposed to a bug: scripts show it as one line, without a traceback."""
+
+
+@contextlib.contextmanager
+def advice(text: str, kind: Any = Exception) -> Iterator[None]:
+    """Turn an error inside into a UserError that begins with this text."""
+    try:
+        yield
+    except kind as error:
+        reason = " ".join(str(error).split())[:300]
+        raise UserError(f"{text} ({reason})" if text else reason) from error
+
+
+def say(*words: Any, sep: str = " ") -> None:
+    """Print from the first process only. A terminal that has gone does not end a run."""
+    with contextlib.suppress(OSError):
+        if RANK == 0:
+            print(*words, sep=sep, flush=True)
+
+
+# Settings ----------------------------------------------------------------------------------------
+
+
+def flag(
+    default: Any, help: str, low: float = 0, high: float = 1e9, choices: str = "", **more: Any
+) -> Any:
+    """A dataclass field with a line of help, and a range or a list of choices.
+
+    With many=True it is a list with commas, and counts every time that it is given.
+    """
+    about = dict(help=help, low=low, high=high, choices=choices, many=more.pop("many", False))
+    return field(default=default, metadata=about, **more)
+
+
+@dataclass
+class Settings:
+    """A dataclass whose fields are flags, checked wherever their values came from."""
+
+    def __post_init__(self) -> None:
+        for f in flags_of(type(self)):
+            setattr(self, f.name, convert(f, getattr(self, f.name)))
+
+
+def flags_of(cls: type) -> list[Field]:
+    """The fields made by `flag`, and those whose default is an int, a float, a str or a bool."""
+    own = vars(cls)
+    if "__dataclass_fields__" not in own and (
+        any(isinstance(value, Field) for value in own.values())
+        or any(f.name in own for f in fields(cls))
+    ):
+        raise UserError(f"the fields of {cls.__name__} are ignored: put @dataclass above the class")
+    plain = [f for f in fields(cls) if f.metadata or type(f.default) in (int, float, str, bool)]
+    return [f for f in plain if f.name not in NOT_FLAGS or cls.__name__ != "Config"]
+
+
+def option(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def convert(f: Field, value: Any) -> Any:
+    """A typed word or a Python value, as the field's type and within its range."""
+    if value is None and f.default is None:
+        return None
+    kind: Any = float if "float" in str(f.type) else int if f.default is None else type(f.default)
+    choices = "true false" if kind is bool else f.metadata.get("choices", "")
+    if choices:
+        for word in choices.split():
+            if word.lower() == str(value).strip().lower():
+                return word == "true" if kind is bool else word
+        wanted = choices.replace(" ", " or ")
+    elif kind is str:
+        return ",".join(map(str, value)) if isinstance(value, list) else str(value).strip()
+    else:
+        low, high = f.metadata.get("low", -1e9), f.metadata.get("high", 1e9)
+        with contextlib.suppress(TypeError, ValueError):
+            if low <= (number := float(value)) <= high and number == kind(number):
+                return kind(number)
+        wanted = f"{'a whole' if kind is int else 'a'} number from {low:,.10g} to {high:,.10g}"
+    raise UserError(f"{option(f.name)} must be {wanted}, not {value!r}")
+
+
+def pick(given: Mapping[str, Any], *classes: type) -> dict[str, Any]:
+    """Those of the given values that are flags of these classes, converted and checked."""
+    known = [f for cls in classes for f in flags_of(cls)]
+    return {f.name: convert(f, given[f.name]) for f in known if f.name in given}
+
+
+def pick_all(given: Mapping[str, Any], *classes: type) -> dict[str, Any]:
+    """The same, but none may be left over."""
+    names = [f.name for cls in classes for f in flags_of(cls)]
+    if unknown := given.keys() - names:
+        raise UserError(f"there is no {option(min(unknown))} here: choose from {', '.join(names)}")
+    return pick(given, *classes)
+
+
+def changed(settings: Any) -> dict[str, Any]:
+    """The flags that are not at their defaults."""
+    values = [(f, getattr(settings, f.name)) for f in flags_of(type(settings))]
+    return {f.name: value for f, value in values if value != f.default}
+
+
+def assignments(text: str) -> dict[str, str]:
+    """Flags written without their dashes: "n=3,parents=free"."""
+    words = re.split(r"[\s,]+(?=[\w-]+ *=)", text.strip(", ")) if text else []
+    if not all("=" in word for word in words):
+        raise UserError(f"cannot read {text!r}: write settings as in n=3,parents=free")
+    pairs = [word.split("=", 1) for word in words]
+    found = {key.strip().replace("-", "_"): value.strip() for key, value in pairs}
+    if len(found) < len(pairs):
+        raise UserError(f"{text} sets one thing twice: keep one of its values")
+    return found
+
+
+def goal(text: str) -> dict[str, float]:
+    """A --train-goal, such as "accuracy=0.9"."""
+    with contextlib.suppress(ValueError):
+        wanted = {name: float(level) for name, level in assignments(text).items()}
+        if all(map(math.isfinite, wanted.values())):
+            return wanted
+    raise UserError(f"cannot read --train-goal {text}: write it as in accuracy=0.9")
+
+
+def user_path(text: str | os.PathLike) -> Path:
+    """Not every shell expands a ~, and an unset $VARIABLE must not mean the current folder."""
+    if not text:
+        raise UserError("a path is empty: name a file or a folder")
+    return Path(os.path.expanduser(text))
+
+
+def expanded(paths: Sequence[Path]) -> list[Path]:
+    """Windows leaves a pattern such as runs/* to the program."""
+    matches = [[] if path.exists() else sorted(glob.glob(str(path))) for path in paths]
+    return [Path(p) for path, many in zip(paths, matches, strict=True) for p in many or [str(path)]]
+
+
+# The command line --------------------------------------------------------------------------------
+
+
+class Parser(argparse.ArgumentParser):
+    """argparse, with one-line errors, no guessing at abbreviations, and flags made from fields."""
+
+    def __init__(self, description: str, argv: list[str], usage: str = "[flags]"):
+        layout = functools.partial(argparse.HelpFormatter, max_help_position=30, width=110)
+        usage, self.argv = f"%(prog)s {usage}", argv
+        super().__init__(None, usage, description, formatter_class=layout, allow_abbrev=False)
+        text = "a Python file with tasks of your own"
+        self.add_argument("--import", dest="files", metavar="FILE", action="append", help=text)
+        for path in map(user_path, self.peek().files or []):
+            sys.path.append(str(path.resolve().parent))
+            runpy.run_path(str(path.with_suffix(".py")))
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message} (add --help to see the flags)")
+
+    def peek(self) -> argparse.Namespace:
+        """The flags known so far. --help waits until all have been added."""
+        return self.parse_known_args([w for w in self.argv if w not in ("-h", "--help")])[0]
+
+    def add_flags(self, cls: type, defaults: Mapping[str, Any] | None = None) -> None:
+        """Only the flags that are typed reach the result, so that a preset can fill in the rest."""
+        group = self.add_argument_group((cls.__doc__ or "").partition("\n")[0].rstrip("."))
+        for f in flags_of(cls):
+            default = (defaults or {}).get(f.name, f.default)
+            text = f.metadata.get("help") or comments_in(cls).get(f.name, "")
+            text = f"{text} [{default}]" if default not in ("", None) else text
+            how: Any = dict(metavar=f.metadata.get("choices", "").replace(" ", "|") or "X")
+            how |= dict(nargs="?", const=True) if isinstance(f.default, bool) else {}
+            how |= dict(action="append") if f.metadata.get("many") else {}
+            how |= dict(dest=f.name, default=argparse.SUPPRESS, help=text.replace("%", "%%"))
+            with advice(f"rename {cls.__name__}.{f.name}", argparse.ArgumentError):
+                group.add_argument(option(f.name).lower(), **how)
+
+    def typed(self, cls: type) -> dict[str, Any]:
+        """Add a class's flags, and give those of them that were typed."""
+        self.add_flags(cls)
+        return pick(vars(self.peek()), cls)
+
+    def command(self, classes: Sequence[type]) -> Any:
+        """The class that the first word names, built from its own flags."""
+        known = {cls.__name__.lower(): cls for cls in classes}
+        self.add_argument("command", type=str.lower, choices=known, help="each has its own --help")
+        cls = known[self.parse_known_args(self.argv[:1])[0].command]
+        return cls(**self.typed(cls))
+
+
+@functools.cache
+def comments_in(cls: type) -> dict[str, str]:
+    """The help of a plain field, such as those of model.Config, is the comment beside it."""
+    with contextlib.suppress(OSError, TypeError):  # a class from a notebook has no source
+        return dict(re.findall(r"^ +(\w+):.*# (.*)", inspect.getsource(cls), re.MULTILINE))
+    return {}
+
+
+def script(main: Callable[[list[str]], None]) -> Callable[..., None]:
+    """Make main(argv) a script. This is the one place where an error becomes a message."""
+
+    def run(argv: Sequence[Any] | None = None) -> None:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # a path may have any letters
+        words = map(str, sys.argv[1:] if argv is None else argv)
+        try:  # --Batch_size is --batch-size
+            main([re.sub(r"^--[\w-]+", lambda m: m[0].lower().replace("_", "-"), w) for w in words])
+        except (UserError, OSError) as error:
+            sys.exit("error: " + " ".join(str(error).split()))
+        except KeyboardInterrupt:
+            sys.exit("interrupted")
+
+    return run
