@@ -635,8 +635,9 @@ class Compose(Composition):
         return f, g, f
 
     def preset(self, name: str) -> dict[str, Any]:
-        recipe = dict(lr=6e-3, weight_decay=0.1, weight_average=0.98, steps=1500, eval_size=400)
-        return SHORT_PLATEAUS | dict(layers=6, width=32) | recipe
+        model = dict(layers=6, width=32, qk_norm=1.0)  # deep and narrow: each step gets a layer
+        recipe = dict(steps=1200, lr=1e-2, weight_decay=0.1, weight_average=0.98, eval_size=400)
+        return SHORT_PLATEAUS | model | recipe
 
 
 @dataclass

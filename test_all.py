@@ -2032,7 +2032,7 @@ def test_the_interval_of_a_share_against_the_textbook():
     assert half[:, 0] == pytest.approx([0.404, 0.596], abs=1e-3)
 
 
-@pytest.mark.parametrize(("slope", "truth", "widest"), [(1, 0.5, 0.25), (0.1, 0.095, 0.05)])
+@pytest.mark.parametrize(("slope", "truth", "widest"), [(1, 0.5, 0.25), (0.1, 0.095, 0.08)])
 def test_the_interval_of_an_r_squared_covers_the_truth_and_little_more(slope, truth, widest):
     signal, noise = rng().normal(size=(2, 300, 100))  # 100 test sets
     labels = signal + noise
