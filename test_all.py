@@ -2825,12 +2825,8 @@ def test_each_exercise_fails_on_its_stub_and_passes_on_its_solution(answers, out
 VARIANTS = [
     (1, "len(followers) + 0.3", "np.float64(len(followers)) + 0.3", "len(context) + 0.3"),
     (2, "(len(context) + 3)", "np.float32(len(context) + 3)", "10"),
-    (
-        3,
-        "math.exp(score) + position)",
-        "math.exp(score) + torch.tensor(position))",
-        "math.exp(score) + 40)",
-    ),
+    (3, "np.arange(25) % period", "np.mod(range(25), period)", "np.arange(25) % (0 * period + 8)"),
+    (3, "x[:, :-1], x[:, 1:], torch", "x[:, :24], x[:, 1:].int(), torch", "x[:, 1:], x[:, 1:], torch"),
     (
         4,
         "visible / visible.sum(1, keepdim=True)",
@@ -2844,12 +2840,9 @@ VARIANTS = [
         "streams @ model.unembed",
     ),
     (6, '"blocks.0.attn.*"', '"blocks.0.attn.[QKVO]"', '"blocks.0.*"'),
-    (
-        7,
-        "torch.eye(letters)[(x[:, 0::2] + shift) % letters]",
-        "np.eye(letters)[(x[:, 0::2] + shift) % letters]",
-        "torch.eye(letters)[(x[:, 0::2] + shift) % 5]",
-    ),
+    (7, "subtasks != examples", "np.flatnonzero(subtasks - examples)", "subtasks >= 0"),
+    (7, "output[:, -1].argmax", "output.softmax(-1)[:, 11].argmax", "output[:, 8].argmax"),
+    (8, "positions.cpu()[:, None]", "positions.view(-1, 1)", "torch.arange(len(positions))[:, None]"),
     (
         8,
         "100 ** -(torch.arange(half) / half)",
@@ -2857,6 +2850,12 @@ VARIANTS = [
         "torch.ones(half)",
     ),
     (9, ".tril() / x.shape[1]", ".div(x.shape[1]).tril()", ".tril() / 5"),
+    (
+        9,
+        'pattern = hook(self.layer, "pattern", pattern[:, :, at])',
+        'pattern = hook(self.layer, "pattern", pattern[:, :, at].clone())',
+        'hook(self.layer, "pattern", pattern := pattern[:, :, at])',
+    ),
     (
         10,
         'rate * einsum("bnd,bn->bd", x, y) / x.shape[1]',
@@ -2871,7 +2870,7 @@ VARIANTS = [
         "so_far.double().softmax(0), tables[:, x].double()",
         "so_far.softmax(0), tables.mT[:, x]",
     ),
-    (14, "value[:, head, position] = 0", "value[:, head, position] *= 0", "value[:, head] = 0"),
+    (14, "z[:, head, position] = 0", "z[:, head, position] *= 0", "z[:, head] = 0"),
     (15, "later - half + 1]", "torch.arange(1, half + 1)]", "later - half]"),
 ]
 

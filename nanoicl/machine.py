@@ -36,6 +36,7 @@ class Machine(Settings):
             undo.callback(flush_denormals, bool(torch.tensor(1e-30) * 1e-10 == 0))
             torch.set_num_threads(self.threads or torch.get_num_threads())
             flush_denormals(True)  # sharp attention is full of tiny floats, which slow CPUs down
+            torch.empty(31 * 2**18)  # once it has freed this, glibc reuses an update's memory
             if device.type == "cuda":
                 torch.cuda.set_device(device)
                 undo.enter_context(matmul_precision("high"))  # TF32 on the GPUs that have it

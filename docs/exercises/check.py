@@ -20,9 +20,8 @@ sys.path[:0] = [str(ANSWERS.resolve().parent), str(ROOT), str(Path(__file__).par
 import plots  # noqa: E402
 import probe  # noqa: E402
 import train  # noqa: E402
-import transfer  # noqa: E402
 from model import Config  # noqa: E402
-from tasks import Markov, Regression  # noqa: E402
+from tasks import Compose, Markov, Regression  # noqa: E402
 
 yours = importlib.import_module(ANSWERS.name.removesuffix(".py"))
 MARKOV, EVERY = Markov(n=2), Markov(n=2, answers="all")
@@ -58,13 +57,16 @@ def test_ex02_count_symbols():
     print(f"\nCounting symbols has a loss of {loss:.2f}.")
 
 
-def test_ex03_share_on_parent():
-    for score in (2, 10):
-        grafted = transfer.graft(pretrained("markov-n2"), strength=score).model
-        patterns = train.mean_attention(grafted, train.held_out(MARKOV, 4).x)[0]
-        for t in (1, 5, 40):
-            found = numbers(yours.share_on_parent(score, t))
-            same(found, min(patterns[:, t, t - 1], key=lambda share: abs(share - found)))
+def test_ex03_repeats():
+    batch, periods = train.held_out(yours.Repeats(), 400), set()
+    assert batch.at.tolist() == list(range(24))
+    assert torch.equal(batch.y[:, :-1], batch.x[:, 1:]), "each answer is the next token"
+    for x, last in zip(batch.x.tolist(), batch.y[:, -1].tolist(), strict=True):
+        periods.add(period := len(set(x)))
+        assert [*x, last] == (x[:period] * 25)[:25], "distinct tokens, and then the same again"
+    assert periods == set(range(5, 13)), "with one period, a head could find it by position"
+    assert len({*map(tuple, batch.x.tolist())}) > 390 and len(batch.x[:, 0].unique()) == 20
+    same(yours.Repeats().graph(), [range(-1, 23)])
 
 
 def test_ex04_blindfold():
@@ -100,26 +102,35 @@ def test_ex06_keep_the_copier(tmp_path, monkeypatch):
     assert kept == [f"blocks.0.attn.{matrix}" for matrix in "QKVO"]
 
 
-def test_ex07_caesar_ideal():
-    x = torch.tensor([[1, 3, 4, 1, 0, 2], [4, 0, 2, 3, 2, 3]])
-    for letters, rows, answers in [(5, x, [[1, 2], [3, 3]]), (7, x[:1, :4] * 2 % 7, [[5]])]:
-        found = numbers(yours.caesar_ideal(rows, letters))
-        same(found[:, 0], torch.full((len(rows), letters), 1 / letters))  # no peeking at this y
-        same(found[:, 1:], torch.eye(letters)[torch.tensor(answers)])
+def test_ex07_strategy():
+    batch = train.held_out(Compose(), 300, "mismatch")
+    subtasks, examples = (torch.eye(6)[batch.latents[k].copy()] for k in ("composed", "y"))
+    same(yours.strategy(subtasks, batch), [1, 0])
+    same(yours.strategy(torch.cat([subtasks[:, :-1], examples[:, -1:]], 1), batch), [0, 1])
+    same(yours.strategy(-subtasks - examples, batch), [0, 0])
+    for path in sorted(ROOT.glob("runs/compose-[1-9]-*")):
+        model, task = train.load(path)
+        batch = train.held_out(task, 2000, "mismatch")
+        outputs = {"model": train.predict(model, batch.x, batch.at), "ideal": task.ideal(batch)}
+        for name, output in outputs.items():
+            shares = "{:.2f} follow the subtasks, and {:.2f} the examples"
+            print(f"\n{path.name}, {name}:", shares.format(*yours.strategy(output, batch)), end="")
 
 
 def test_ex08_rotate():
     for width in (8, 47):
         # Every basis vector at every position: (T, E, E) holds each position's whole rotation.
         basis = torch.eye(width)[:, None, None].repeat(1, 1, 12, 1)
-        turn = numbers(yours.rotate(basis))[:, 0].transpose(0, 1)
+        turn = numbers(yours.rotate(basis, torch.arange(12)))[:, 0].transpose(0, 1)
         same(turn @ turn.mT, torch.eye(width).expand(12, -1, -1))  # lengths are kept
         steps = turn[1:] @ turn[:-1].mT
         same(steps, steps[:1].expand(11, -1, -1), 1e-3)  # so that only t - s matters
         rates = torch.linalg.eigvals(steps[0]).angle().abs().round(decimals=4).unique()
         assert (rates > 0).sum() > 2, "each pair of coordinates must turn at a rate of its own"
         q = torch.randn(2, 3, 12, width, generator=torch.Generator().manual_seed(0))
-        same(yours.rotate(q), torch.einsum("bhte,tef->bhtf", q.double(), turn), 1e-3)
+        wanted = torch.einsum("bhte,tef->bhtf", q.double(), turn)
+        for at in (torch.arange(12), torch.tensor([3, 11])):  # q may have only the rows that answer
+            same(yours.rotate(q[:, :, at], at), wanted[:, :, at], 1e-3)
 
 
 def test_ex09_linear_attention():
@@ -133,6 +144,12 @@ def test_ex09_linear_attention():
             terms = [(x[0, t] @ QK @ s) * (s @ OV) for QK, OV in circuits for s in x[0, : t + 1]]
             same(row, sum(terms) / T)
     assert sites == ["pattern", "z"] * 2, "call the hook as Attention does"
+    for changed, factor in {"pattern": 2, "z": 3}.items():
+
+        def hook(layer, site, value, changed=changed, factor=factor):
+            return value * factor if site == changed else value
+
+        same(attn(x, torch.tensor([1, 4]), hook), factor * found)  # go on with what it returns
 
 
 def test_ex10_gradient_step_and_least_squares():

@@ -1,6 +1,5 @@
 """One solution to each exercise. Try work.py first."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,8 +10,8 @@ from torch import Tensor, einsum
 
 import probe
 import train
-from model import Attention, Config, Hook, Positions, Transformer
-from tasks import Batch, Regression
+from model import Attention, Config, Hook, HookAt, Positions, Transformer
+from tasks import Batch, Regression, Task
 
 
 def count_followers(context: list[int], query: int) -> list[float]:
@@ -26,18 +25,31 @@ def count_symbols(context: list[int], query: int) -> list[float]:
     return [(context.count(symbol) + 1) / (len(context) + 3) for symbol in range(3)]
 
 
-def share_on_parent(score: float, position: int) -> float:
-    return math.exp(score) / (math.exp(score) + position)
+@dataclass
+class Repeats(Task):
+    """Predict the next token, in random tokens that repeat with a period of 5 to 12."""
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return 20, 20, 24
+
+    def sample(self, rng: Generator, batch_size: int, split: str = "train") -> Batch:
+        tokens = rng.random((batch_size, 20)).argsort(1)  # each row is the 20 in a random order
+        period = rng.integers(5, 13, size=(batch_size, 1))
+        x = torch.tensor(np.take_along_axis(tokens, np.arange(25) % period, 1))
+        return Batch(x[:, :-1], x[:, 1:], torch.arange(24), torch.ones(24) / 24)
+
+    def graph(self) -> np.ndarray:
+        return np.arange(-1, 23)[None]
 
 
 def blindfold(layer: int, head: int) -> Hook:
-    def hook(here: int, site: str, value: Tensor) -> Tensor:
-        if (here, site) == (layer, "pattern"):
-            value, visible = value.clone(), torch.ones(value.shape[2:]).tril()
-            value[:, head] = visible / visible.sum(1, keepdim=True)
-        return value
+    def change(pattern: Tensor) -> Tensor:
+        pattern, visible = pattern.clone(), torch.ones(pattern.shape[2:]).tril()
+        pattern[:, head] = visible / visible.sum(1, keepdim=True)
+        return pattern
 
-    return hook
+    return HookAt(layer, "pattern", change)
 
 
 def logit_lens(model: Transformer, x: Tensor) -> Tensor:
@@ -49,11 +61,11 @@ def keep_the_copier(source: train.Run, steps: int) -> train.Run:
     return train.fit(Regression(link="quad"), init=source, steps=steps, freeze="blocks.0.attn.*")
 
 
-def caesar_ideal(x: Tensor, letters: int) -> Tensor:
-    shift = x[:, 1:2] - x[:, 0:1]
-    probabilities = torch.eye(letters)[(x[:, 0::2] + shift) % letters]
-    probabilities[:, 0] = 1 / letters  # nothing is known before the first example
-    return probabilities
+def strategy(output: Tensor, batch: Batch) -> tuple[float, float]:
+    answer = output[:, -1].argmax(-1).numpy()
+    subtasks, examples = batch.latents["composed"][:, -1], batch.latents["y"][:, -1]
+    telling = subtasks != examples
+    return (answer == subtasks)[telling].mean(), (answer == examples)[telling].mean()
 
 
 def rotate(vectors: Tensor, positions: Tensor) -> Tensor:
@@ -118,26 +130,20 @@ def pool_ideal(x: Tensor, tables: Tensor) -> Tensor:
 
 
 def silence_at(layer: int, head: int, position: int) -> Hook:
-    def hook(here: int, site: str, value: Tensor) -> Tensor:
-        if (here, site) == (layer, "z"):
-            value = value.clone()
-            value[:, head, position] = 0
-        return value
+    def change(z: Tensor) -> Tensor:
+        z = z.clone()
+        z[:, head, position] = 0
+        return z
 
-    return hook
+    return HookAt(layer, "z", change)
 
 
 def inner_without(model: Transformer, fit: Batch, test: Batch, layer: int, head: int) -> float:
-    silence, streams = silence_at(layer, head, 44), []
-
-    def hook(here: int, site: str, value: Tensor) -> Tensor:
-        if (here, site) == (2, "resid"):
-            streams.append(value[:, 44].clone())
-        return silence(here, site, value)
-
-    train.predict(model, torch.cat([fit.x, test.x])[:, :45], slice(None), hook)
+    streams: list[Tensor] = []
+    hooks = [silence_at(layer, head, 44), HookAt(2, "resid", streams.append)]
+    train.predict(model, torch.cat([fit.x, test.x])[:, :45], slice(None), hooks)
     labels = np.concatenate([fit.latents["inner"], test.latents["inner"]])[:, 22]
-    return probe.linear_probe(torch.cat(streams).numpy(), labels, len(fit.x)).mean()
+    return probe.linear_probe(streams[0][:, 44].numpy(), labels, len(fit.x)).mean()
 
 
 @torch.no_grad()

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.random import Generator
 from torch import Tensor
 
 import train
-from model import Attention, Config, Hook, Positions, Transformer
-from tasks import Batch, Regression
+from model import Attention, Config, Hook, HookAt, Positions, Transformer
+from tasks import Batch, Regression, Task
 
 
 def count_followers(context: list[int], query: int) -> list[float]:
@@ -22,18 +23,30 @@ def count_symbols(context: list[int], query: int) -> list[float]:
     raise NotImplementedError
 
 
-def share_on_parent(score: float, position: int) -> float:
-    """3. The attention that a position gives its parent, if all that it sees besides scores 0."""
-    raise NotImplementedError
+@dataclass
+class Repeats(Task):
+    """3. Predict the next token, in random tokens that repeat with a period of 5 to 12."""
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return 20, 20, 24
+
+    def sample(self, rng: Generator, batch_size: int, split: str = "train") -> Batch:
+        """Each row has its own period, and no token twice within it. All 24 positions answer."""
+        raise NotImplementedError
+
+    def graph(self) -> np.ndarray:
+        """(1, 24): each position's parent is the one before it. Position 0 has -1, for none."""
+        raise NotImplementedError
 
 
 def blindfold(layer: int, head: int) -> Hook:
     """4. A hook under which one head attends equally to its own position and all earlier ones."""
 
-    def hook(here: int, site: str, value: Tensor) -> Tensor:
+    def change(pattern: Tensor) -> Tensor:
         raise NotImplementedError
 
-    return hook
+    return HookAt(layer, "pattern", change)
 
 
 def logit_lens(model: Transformer, x: Tensor) -> Tensor:
@@ -46,13 +59,17 @@ def keep_the_copier(source: train.Run, steps: int) -> train.Run:
     raise NotImplementedError
 
 
-def caesar_ideal(x: Tensor, letters: int) -> Tensor:
-    """7. (B, shots, letters): the best probabilities for each y, given x y x y ... (B, 2 shots)."""
+def strategy(output: Tensor, batch: Batch) -> tuple[float, float]:
+    """7. The shares of last answers that follow the subtasks, and that follow the examples.
+
+    `output` (B, A, symbols) is a model's on a mismatch batch. There, the latent "composed" is what
+    the subtasks imply, and "y" what the last block does. Count only the rows in which they differ.
+    """
     raise NotImplementedError
 
 
-def rotate(vectors: Tensor) -> Tensor:
-    """8. Turn each of the vectors (B, H, T, E) by angles that grow in step with its position."""
+def rotate(vectors: Tensor, positions: Tensor) -> Tensor:
+    """8. Turn vectors (B, H, T, E) by angles that grow in step with their positions (T,)."""
     raise NotImplementedError
 
 
