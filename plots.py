@@ -41,7 +41,7 @@ Styles = dict[str, dict[str, Any]]  # by name, so that a series looks the same i
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
 NULLS = dict(ideal="--", chance=":", majority=":", shuffled="-.", untrained="--", random=":")
 NULLS |= dict(ingredients="-")
-DPI = 160
+GREY, DPI = "0.45", 160
 
 
 # The kinds of panel ------------------------------------------------------------------------------
@@ -53,7 +53,8 @@ def lines(ax: Axes, panel: Panel, styles: Styles) -> None:
         x = np.unique(np.concatenate([xs for xs, _ in seeds]))
         y = np.ma.masked_invalid([np.interp(x, xs, ys, np.nan, np.nan) for xs, ys in seeds])
         label = f"{name} ({len(seeds)} seeds)" if len(seeds) > 1 else name
-        ax.plot(x, np.ma.median(y, 0), marker="o" * (len(x) < 10), label=label, **styles[name])
+        marker = "o" * (len(x) == 1 or (len(x) < 10 and styles[name]["color"] != GREY))
+        ax.plot(x, np.ma.median(y, 0), marker=marker, label=label, **styles[name])
         low, high = _interval(panel, name, np.ma.median(y, 0))
         low, high = (y.min(0), y.max(0)) if len(seeds) > 10 else (low, high)  # too many to draw
         ax.fill_between(x, low, high, color=styles[name]["color"], alpha=0.2, lw=0)
@@ -122,6 +123,8 @@ def bars(ax: Axes, panel: Panel, styles: Styles) -> None:
         if len(heights) <= 5:
             ax.bar_label(drawn, fmt="%.2f")
     ax.set_xticks(range(0, len(heights), 1 + len(heights) // 11) if len(heights) > 1 else [])
+    if "xticks" in panel:
+        ax.set_xticks(range(len(heights)), map(_literal, panel["xticks"]))
     ax.margins(y=0.1)
     ax.set_ylim(panel.get("limits"))
 
@@ -179,7 +182,7 @@ def _styles(panels: list[Panel]) -> Styles:
     turns = ((ls, colour) for ls in cycle(["-", "--", ":", "-."]) for colour in COLOURS)
     for name in dict.fromkeys(name for panel in panels for name in panel.get("series", [])):
         if dash := NULLS.get(name.partition(" ")[0], "-." * (name in references)):
-            styles[name] = dict(color="0.45", ls=dash, zorder=3)
+            styles[name] = dict(color=GREY, ls=dash, zorder=3)
         elif name not in styles:
             styles[name] = dict(zip(("ls", "color"), next(turns), strict=True))
     return styles

@@ -648,7 +648,7 @@ class Decode(Analysis):
             fit, batch = at_shots(fit, [shot]), at_shots(batch, [shot])
         row, names, column = [], self.latents.replace(",", " ").split(), 0 if one else shot
         for name, scores in decode(model, fit, batch, names, task.ingredients).items():
-            labels, says = latent(batch, name), f"Can {name} be read from the stream"
+            labels, says = latent(batch, name), f"Can a probe read {name}"
             unit = "probe R^2" if labels.dtype.kind == "f" else "probe accuracy"
             means, intervals = summarise(
                 f"{unit} for {name} at shot {shot}", scores, labels, column

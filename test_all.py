@@ -1,6 +1,6 @@
 """Every test, in sections that follow the files. Each checks an answer against an independent one.
 
-pytest test_all.py                                      # about a minute
+pytest test_all.py                                      # about a minute and a half
 pytest test_all.py -m "slow or not slow"                # and the slow ones
 pytest test_all.py -m "not slow and not as_shipped"     # after you have changed the model
 """
@@ -2707,7 +2707,7 @@ def test_cuda_analyses_give_the_cpus_numbers(name, drawn):
 @pytest.mark.parametrize("path", sorted((ROOT / "pretrained").glob("*.pt")), ids=lambda p: p.stem)
 def test_a_pretrained_model_has_learned_and_has_a_witness(path, monkeypatch):
     model, task = train.load(path)
-    test = train.held_out(task, 20 if "modexp" in path.stem else 300)
+    test = train.held_out(task, 20 if task.block_names else 300)
     loss, chance = (
         train.evaluate(model, task, test)["loss"],
         train.baselines(task, test)["chance_loss"],
@@ -2761,11 +2761,16 @@ def caesar():
 
 @slow
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/analyses.md", "docs/forking.md", "docs/exercises/README.md"]
+    "page",
+    [
+        "README.md",
+        *(f"docs/{name}.md" for name in ("analyses", "compose", "forking", "exercises/README")),
+    ],
 )
 def test_a_pages_commands(page, caesar, run_cheaply):
     alive = dict(vars(probe))  # a class that nothing refers to stops being a command
-    exec(python_blocks("docs/forking.md")[2], alive)
+    exec(python_blocks("docs/forking.md")[-1], alive)
+    Path("distances.py").write_text(python_blocks("docs/forking.md")[1])
     Path("docs/exercises").mkdir(parents=True)
     shutil.copy(ROOT / "docs/exercises/solutions.py", "docs/exercises/work.py")
     for words in commands(page):
@@ -2789,8 +2794,14 @@ def test_a_new_task_is_one_class(caesar):
 @as_shipped
 @slow
 def test_the_python_of_the_guide_to_forking(run_cheaply, capsys):
-    _, script, analysis = python_blocks("docs/forking.md")
-    exec(script, names := {})
+    *_, script, vector, analysis = python_blocks("docs/forking.md")
+    exec(script + vector, names := {})
+    without = train.predict(names["model"], names["long"].x[:, [0, 1, 6]], [2])
+    right = [
+        (each.argmax(-1) == names["long"].y[:, [3]]).float().mean()
+        for each in (names["output"], without)
+    ]
+    assert right == pytest.approx([0.85, 0.56], abs=0.01)
     assert names["three"].origin["n"] == 2
     assert names["silenced"]["zero_shot"] == pytest.approx(0.1, abs=0.05)
     exec(analysis, names := dict(vars(probe)))
@@ -2826,7 +2837,12 @@ VARIANTS = [
     (1, "len(followers) + 0.3", "np.float64(len(followers)) + 0.3", "len(context) + 0.3"),
     (2, "(len(context) + 3)", "np.float32(len(context) + 3)", "10"),
     (3, "np.arange(25) % period", "np.mod(range(25), period)", "np.arange(25) % (0 * period + 8)"),
-    (3, "x[:, :-1], x[:, 1:], torch", "x[:, :24], x[:, 1:].int(), torch", "x[:, 1:], x[:, 1:], torch"),
+    (
+        3,
+        "x[:, :-1], x[:, 1:], torch",
+        "x[:, :24], x[:, 1:].int(), torch",
+        "x[:, 1:], x[:, 1:], torch",
+    ),
     (
         4,
         "visible / visible.sum(1, keepdim=True)",
@@ -2842,7 +2858,12 @@ VARIANTS = [
     (6, '"blocks.0.attn.*"', '"blocks.0.attn.[QKVO]"', '"blocks.0.*"'),
     (7, "subtasks != examples", "np.flatnonzero(subtasks - examples)", "subtasks >= 0"),
     (7, "output[:, -1].argmax", "output.softmax(-1)[:, 11].argmax", "output[:, 8].argmax"),
-    (8, "positions.cpu()[:, None]", "positions.view(-1, 1)", "torch.arange(len(positions))[:, None]"),
+    (
+        8,
+        "positions.cpu()[:, None]",
+        "positions.view(-1, 1)",
+        "torch.arange(len(positions))[:, None]",
+    ),
     (
         8,
         "100 ** -(torch.arange(half) / half)",
@@ -2907,12 +2928,14 @@ def test_the_tour_runs_in_a_real_kernel_and_finds_what_it_says(monkeypatch):
     for notebook in (stored, tour):
         outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
         text = "".join(output.get("text", "") for output in outputs)
-        assert sum("image/png" in output.get("data", {}) for output in outputs) == 9
+        assert sum("image/png" in output.get("data", {}) for output in outputs) == 11
         found = {name: float(n) for name, n in re.findall(r"^(\w[^:\n]+): (\d\.\d+)$", text, re.M)}
         assert found["loss, intact"] < 0.42 < 0.5 < found["loss without the copying head"]
         assert found["pool of 4, new tables"] > 0.8 > 0.45 > found["pool of 256, new tables"]
-        assert found["best probe, curriculum"] > 0.6 > found["best probe, vanilla"]
-        assert found["learned directions"] > found["random directions"] + 0.1
+        assert found["zero-shot accuracy"] > 0.9
+        for ours, null in [("curriculum", "vanilla"), ("modexp", "its vanilla twin")]:
+            assert found[f"best probe, {ours}"] > 0.8 > 0.6 > found[f"best probe, {null}"]
+            assert found[f"learned directions, {ours}"] > found[f"random directions, {ours}"] + 0.2
 
 
 def test_each_cell_of_the_tour_can_run_twice():

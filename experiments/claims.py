@@ -103,6 +103,36 @@ def rewritten(page: str) -> str:
     return re.sub(r"(?s)<!-- ([\w ]+) -->.*?<!-- end -->", fill, (ROOT / page).read_text("utf-8"))
 
 
+def compose() -> list[Panel]:
+    """The README's figure of our own task: the two shipped models at the zero-shot answer."""
+    accuracy, read, follows = {}, {}, {}
+    for name, file in dict(curriculum="compose", vanilla="compose-0-0-12").items():
+        model, task = train.load(ROOT / f"pretrained/{file}.pt")
+        test = train.held_out(task, 1000)
+        fit = probe.fitting_set(task, 4000, test)
+        accuracy[name] = train.evaluate(model, task, test)["accuracy_by_shot"]
+        both = (probe.at_shots(batch, [8]) for batch in (fit, test))
+        scores = probe.decode(model, *both, ["inner"], task.ingredients)["inner"]
+        read[name] = [each.mean() for key, each in scores.items() if key.startswith("layer")]
+        swapped = probe.interchange(model, task, fit, test, "inner", shot=8)
+        follows[name] = [each.mean() for each in swapped.values()]
+    read["ingredients (which f, and x)"] = [scores["ingredients"].mean()] * len(read[name])
+
+    def lines(says: str, xlabel: str, ylabel: str, curves: dict) -> Panel:
+        series = {name: [(range(len(y)), y)] for name, y in curves.items()}
+        return curricula_figures.lines(says, xlabel, ylabel, series, limits=(0, 1.1))
+
+    shots = lines("Does it compose at shot 8, with no example?", "shot", "accuracy", accuracy)
+    swap = plots.chart(
+        "", follows, "Does the answer follow a swapped f(x)?", "", "share of answers"
+    )
+    return [
+        shots | dict(borders=[3.5, 7.5]),
+        lines("Can a probe read f(x) at shot 8?", "after layer", "probe accuracy", read),
+        swap | dict(xticks=["learned directions", "random ones"], limits=(0, 1.1)),
+    ]
+
+
 def figures() -> dict[str, list[list[Panel]]]:
     """Every figure of docs/figures. A paper's has rows for each arm that has the runs for it."""
     run = train.read(ROOT / "pretrained/markov-n2-all.pt")
@@ -110,6 +140,7 @@ def figures() -> dict[str, list[list[Panel]]]:
     batch = train.held_out(run.task, 256)
     circuit = probe.induction(run.model, run.task, batch)
     found["induction"] = plots.induction(train.mean_attention(run.model, batch.x), circuit)
+    found["compose"] = [compose()]
     for paper, module in zip(PAPERS.values(), (transfer_figures, curricula_figures), strict=True):
         for make in module.FIGURES:
             rows = found[make.__name__.replace("_", "-")] = []
