@@ -15,7 +15,8 @@ computes x @ W. What this file computes is what is trained, what is evaluated an
 Shape letters, here and in every other file:
     B sequences    T, S positions (attending, attended to)    A positions that are scored
     H heads        D width of the residual stream             E width of a head
-    K earlier tokens, its parents, that a token depends on (in Attention, K is the key matrix)
+    K earlier tokens, its parents, that a token depends on        V symbols in the vocabulary
+In Attention alone, K and V are the key and value matrices.
 """
 
 import math

@@ -430,7 +430,9 @@ def while_training(log: Log) -> list[Panel]:
 
 def sweep(setting: str, runs: dict[Any, list[Log]]) -> list[Panel]:
     """Each metric's last value against one setting, on both splits, with a dot for each seed."""
-    ticks = sorted(runs, key=lambda value: (isinstance(value, str), value or 0))
+    ticks = sorted(
+        runs, key=lambda value: (1, value) if isinstance(value, str) else (0, value or 0)
+    )
     finals = [[log[-1] | _last(metrics(log)) for log in runs[tick]] for tick in ticks]
     names = dict.fromkeys(name for seeds in runs.values() for log in seeds for name in metrics(log))
     panels = []
@@ -506,16 +508,16 @@ def induction(patterns: Any, circuit: dict[str, Any]) -> list[list[Panel]]:
     for k, match in enumerate(matches(c)):
         parent = f"parent {k + 1}" if len(c["copiers"]) > 1 else "parent"
         layer, head = c["copy_layers"][k], c["copiers"][k]
-        says = "1. Copy:" if c["copies"][k] else "1. No copying head: at best,"
+        says = "1. Copy:" if c["has_copy"][k] else "1. No copying head: at best,"
         says += f" head {layer}.{head} gives {c['on_parents'][k]:.0%} of its attention to a"
         says += f" position's {parent} (uniform: {c['uniform_on_parents'][k]:.0%})"
         axes = "position attended to (the first 12)", "position attending", "mean attention"
         first = matrix(f"parent {k + 1}", patterns[layer, head, :12, :12], says, *axes)
-        says = "2. Match:" if c["matches"] else "2. No match:"
+        says = "2. Match:" if c["has_match"] else "2. No match:"
         says += f" head {c['match_layer']}.{c['found'].argmax()} gives {c['found'].max():.0%} to"
         says += f" positions whose parents are the query (uniform: {c['uniform']:.0%})"
         rows.append([first, match | dict(says=says)])
-    says = "3. Vote: each" if c["votes_for_itself"] else "3. No vote: not every"
+    says = "3. Vote: each" if c["has_vote"] else "3. No vote: not every"
     says += f" token that layer {c['match_layer']} attends to raises its own logit most"
     axes = "the token predicted", "the token attended to", "added to the logit"
     rows[0].append(matrix("votes", c["votes"][c["matchers"]].sum(0), says, *axes))

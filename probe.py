@@ -60,53 +60,62 @@ def residuals(model: Transformer, batch: Batch) -> Array:
 
 @torch.no_grad()
 def induction(model: Transformer, task: Task, batch: Batch) -> dict[str, Tensor]:
-    """The circuit that finds the query among the context's parents: copy, match and vote."""
-    if task.graph() is None or batch.x.is_floating_point():
+    """Given "... A B ... A", how does a model predict B? It copies, matches and votes.
+
+    The products of weights below leave out LayerNorm, the MLPs and the positions.
+    """
+    if (graph := task.graph()) is None or batch.x.is_floating_point():
         raise UserError("an induction circuit needs a task with tokens and a parent graph()")
     if "on_parents" not in (row := train.evaluate(model, task, batch)):
         raise UserError('the model does not call the hook "pattern" in every layer')
-    # Score every head: its attention on each parent (layers, H, K), and on the matches (layers, H).
-    parents, matches = torch.tensor(row["on_parents"]), torch.tensor(row["on_matches"])
-    uniform = torch.tensor(row["uniform_on_matches"])  # what a head gets by looking everywhere
+    # Every head has been scored: on each parent (layers, H, K), and on the matches (layers, H).
+    on_parents, on_matches = torch.tensor(row["on_parents"]), torch.tensor(row["on_matches"])
+    uniform_on_parents, uniform = (
+        torch.tensor(row[f"uniform_on_{k}"]) for k in ("parents", "matches")
+    )
     table, attention = model.embed.table, [block.attn for block in model.blocks]
 
-    # 1. Copy. For each parent, find the head that looks at it most. That head writes the parent's
-    # token at the child's position, through its OV circuit.
-    on_parents, best = parents.flatten(0, 1).max(0)  # (K,) each
-    copy_layers, copiers = best // model.config.heads, best % model.config.heads
-    copied = torch.stack(  # (K, V, D): what each token becomes, once it has been copied
-        [table @ attention[i].W_OV[head] for i, head in zip(copy_layers, copiers, strict=True)]
-    )
+    # 1. Copy. At B, a head looks at the parent and writes "my parent is A", through its OV circuit.
+    # For each parent, take the first layer with a head that looks there enough, or else the best.
+    enough = uniform_on_parents + (1 - uniform_on_parents) / 4
+    copy_layers = on_parents.amax(1).minimum(enough).argmax(0)  # (K,)
+    shares, copiers = on_parents[copy_layers, :, range(len(graph))].max(1)  # (K,) each
+    messages = [table @ attention[i].W_OV[h] for i, h in zip(copy_layers, copiers, strict=True)]
 
-    # 2. Match. Find the layer whose heads look at the matches: the positions whose parents are the
-    # query. Its QK circuit should give a high score where a copied token equals the query's.
-    matching = matches > (uniform + 1) / 2  # halfway from uniform to all of a head's attention
-    layer = int(matches.amax(1).argmax()) if matching.any() else model.config.layers - 1
-    keys = copied * (copy_layers < layer).to(copied)[:, None, None]  # a later copy comes too late
-    if model.embed.previous is not None:  # under --smear, the embedding itself copies one parent
-        keys[0] += model.embed.previous
-    queries = torch.cat([table[None], keys[:-1]])  # the query's earlier tokens are copied too
-    match = einsum("kqd,hde,kpe->khqp", queries, attention[layer].W_QK, keys).cpu()
+    # 2. Match. At the last A, a head looks for the positions that say "my parent is A". Through its
+    # QK circuit, a token should give its highest score to the message about that same token.
+    good = on_matches > (uniform + 1) / 2  # (layers, H): over halfway from uniform to all
+    layer = int(on_matches.amax(1).argmax()) if good.any() else model.config.layers - 1
+    matchers = good[layer] if good.any() else torch.ones(model.config.heads, dtype=torch.bool)
+    keys = torch.stack(messages)  # (K, V, D): what a position holds about each of its parents
+    for k, parents in enumerate(graph):
+        if copy_layers[k] >= layer:  # that message comes too late
+            keys[k] = 0
+        one_back = all(parent in (-1, t - 1) for t, parent in enumerate(parents))
+        if one_back and model.embed.previous is not None:
+            keys[k] += model.embed.previous  # under --smear, the embedding copies the token before
+    # In a 3-gram the query is the last token and the one before, which is that token's own parent.
+    queries = torch.cat([table[None], keys[:-1]])
+    match = einsum("kqd,hdc,kpc->khqp", queries, attention[layer].W_QK, keys).cpu()
 
-    # 3. Vote. Through that layer's OV circuit, a token that is attended to should raise its logit.
+    # 3. Vote. That head now attends to B. Through its OV circuit, B should raise the logit of B.
     votes = (table @ attention[layer].W_OV @ model.unembed).cpu()
-    matchers = matching[layer] if matching.any() else torch.ones(model.config.heads).bool()
     for_itself = votes[matchers].sum(0).argmax(-1) == torch.arange(len(table))
 
     return {
-        "copy_layers": copy_layers,  # (K,) the layer of the head that looks most at each parent
+        "copy_layers": copy_layers,  # (K,) the layer of the head that copies each parent
         "copiers": copiers,  # (K,) and its number
-        "on_parents": on_parents,  # (K,) the share of its attention that lands there
-        "uniform_on_parents": torch.tensor(row["uniform_on_parents"]),  # (K,) the null of that
-        "copies": on_parents > 0.3,  # (K,) whether that is enough to call it a copy
+        "on_parents": shares,  # (K,) the share of its attention that lands there
+        "uniform_on_parents": uniform_on_parents,  # (K,) the null of that
         "match_layer": torch.tensor(layer),
-        "matchers": matchers,  # (H,) its heads that match, or all of them if none does
-        "found": matches[layer],  # (H,) their shares of attention on the matches
-        "uniform": uniform,
-        "matches": matching.any(),
+        "matchers": matchers,  # (H,) which of its heads match, or all of them if none does
+        "found": on_matches[layer],  # (H,) their shares of attention on the matches
+        "uniform": uniform,  # the null of that
         "match": match,  # (K, H, V, V) their scores: [query's token, position's parent token]
         "votes": votes,  # (H, V, V) what they add to the logits: [token attended to, logit]
-        "votes_for_itself": for_itself.all(),
+        "has_copy": shares > enough,
+        "has_match": good.any(),
+        "has_vote": for_itself.all(),
     }
 
 

@@ -635,6 +635,8 @@ class Compose(Composition):
         return f, g, f
 
     def preset(self, name: str) -> dict[str, Any]:
+        if name == "paper":
+            raise UserError("compose is in neither paper: drop --preset paper")
         model = dict(layers=6, width=32, qk_norm=1.0)  # deep and narrow: each step gets a layer
         recipe = dict(steps=1200, lr=1e-2, weight_decay=0.1, weight_average=0.98, eval_size=400)
         return SHORT_PLATEAUS | model | recipe

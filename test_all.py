@@ -925,7 +925,7 @@ def test_paper_presets():
 
 def by_the_book(model, run, optimizer, clip=math.inf):
     """The weights after a run's batches, from the loop of every tutorial, on model(x) itself."""
-    for step, (x, y, at, shares) in enumerate(all_batches(run)):
+    for step, (x, y, at, shares) in enumerate(train.batches(replace(run, step=0))):
         optimizer.param_groups[0]["lr"] = run.recipe.rate(step)
         optimizer.zero_grad()
         losses = run.task.loss(model(x)[:, at], y)
@@ -1055,16 +1055,9 @@ def test_labels_are_the_true_row_or_a_draw_from_it():
     assert soft.gather(2, sampled[..., None]).mean() > 0.7
 
 
-def all_batches(run):
-    run = replace(run, step=0)
-    for batch in train.batches(run):
-        yield batch
-        run.step += 1
-
-
 def test_batches_differ_by_step_and_seed():
     runs = [train.start(Regression(examples=2), seed=seed, steps=150) for seed in (0, 1)]
-    assert len({x.numpy().tobytes() for run in runs for x, *_ in all_batches(run)}) == 300
+    assert len({x.numpy().tobytes() for run in runs for x, *_ in train.batches(run)}) == 300
 
 
 def test_a_run_stops_at_its_goal_whatever_the_test_split_says():
@@ -1500,6 +1493,7 @@ def test_kills_at_random_moments(flags):
         ("--task modexp --curriculum 10-10-0", "--curriculum"),
         ("--task compose --curriculum 0-0-99999999999", "--curriculum"),
         ("--task modexp --hard-pairs 29", "--hard-pairs"),
+        ("--task compose --preset paper", "--preset"),
         ("--task compose --heads 5", "--heads"),
         ("--task compose --width 4096 --layers 100", "limit"),
         ("--task modexp --eval-size 1e6", "limit"),
@@ -1683,11 +1677,11 @@ def test_without_a_compiler_only_compile_is_refused(tmp_path):
 
 
 def test_cuda_graphs_are_only_for_one_slice_in_one_process(monkeypatch):
-    model, x = model_and_input(CONFIGS[0])
+    model = Transformer(CONFIGS[0])
     monkeypatch.setattr(torch, "compile", lambda model, mode, dynamic: mode)
-    modes = [machine.compiled(model, x), machine.compiled(model, x.repeat(10_000, 1))]
+    modes = [machine.compiled(model, 2), machine.compiled(model, 20_000)]
     monkeypatch.setattr(machine, "world", lambda: (0, 2))
-    assert [*modes, machine.compiled(model, x)] == ["reduce-overhead", "default", "default"]
+    assert [*modes, machine.compiled(model, 2)] == ["reduce-overhead", "default", "default"]
 
 
 def in_slices(monkeypatch, size):
@@ -1979,7 +1973,7 @@ def test_induction_of_a_model_wired_by_hand(task, idle):
 
 @as_shipped
 def test_each_step_of_induction_is_scored_by_itself():
-    task, steps = Markov(answers="all"), ("copies", "matches")
+    task, steps = Markov(answers="all"), ("has_copy", "has_match")
     smeared, blind = (
         Transformer(Config(layers=1, heads=1, width=6, smear=True)),
         wired_induction(task),
@@ -1991,6 +1985,9 @@ def test_each_step_of_induction_is_scored_by_itself():
     found = [probe.induction(model, task, train.held_out(task, 200)) for model in (smeared, blind)]
     assert [[bool(circuit[step]) for step in steps] for circuit in found] == [[0, 1], [1, 0]]
     assert found[0]["match"][0].mean(0).argmax(-1).tolist() == [0, 1, 2]
+    short = Markov(context=2)  # where uniform attention gives the parent a half
+    blind.blocks[0].attn.Q.zero_()
+    assert not probe.induction(blind, short, train.held_out(short, 20))["has_copy"]
 
 
 def test_a_probe_finds_a_planted_feature_and_nothing_else():
@@ -2319,6 +2316,7 @@ def test_a_sweep_is_drawn_against_its_setting_and_written_as_a_table(drawn):
     for line, key in dict(test="loss", train="train_loss").items():
         assert loss["series"][line] == [[last[0][key], last[1][key]], [last[2][key]]]
     assert plots.figure(drawn[0]).axes
+    assert plots.sweep("freeze", dict.fromkeys(["a", ""], (log("c"),)))[0]["xticks"] == ["", "a"]
 
     Path("x.csv").write_text("name,mark")
     transfer.main(["report", *runs, "--out", "x.csv"])
@@ -2374,8 +2372,10 @@ def test_a_comparison_follows_the_table_and_never_mixes_old_with_new(drawn, monk
     assert contents("runs") == before
 
     with monkeypatch.context() as patch:  # a signal during the last save of the first run
-        save = train.save
-        patch.setattr(train, "save", lambda *a: (save(*a), a[0].step and signal.raise_signal(15)))
+        save = train.save_run
+        patch.setattr(
+            train, "save_run", lambda *a: (save(*a), a[0].step and signal.raise_signal(15))
+        )
         assert "--resume" in refusal(transfer.main, [*COMPARE, "--overwrite"])
     assert (len(runs("")), len(runs(".previous/1/"))) == (1, 6)
     transfer.main([*COMPARE, "--overwrite", "--resume"])

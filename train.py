@@ -37,30 +37,34 @@ def train(run: Run, out: Path, compile: bool = False) -> None:
     """Train run.model on run.task until run.finished, saving to the folder `out`."""
     task, recipe, device = run.task, run.recipe, machine.device_of(run.model)
     # The updates move `model`. run.model, which is evaluated and saved, follows it.
-    model = copy.deepcopy(run.model).train()
+    model = copy.deepcopy(run.model)
+    model.train()  # torch's switch for dropout
     optimizers = make_optimizers(model, recipe)
-    restore_moments(model, optimizers, run.moments)  # a new run has none
-    forward = machine.compiled(model, held_out(task, recipe.batch_size).x) if compile else model
-    in_bfloat16 = recipe.mixed_precision and machine.has_bfloat16(device)
+    restore_moments(model, optimizers, run.moments)  # where they stood, if the run is resumed
+    forward = machine.compiled(model, recipe.batch_size) if compile else model  # torch.compile
+    in_bfloat16 = recipe.mixed_precision and machine.has_bfloat16(device)  # a CPU may have it too
     exam = Exam(task, recipe.eval_size)  # fixed sequences, on which the log is taken
-    if not run.rows:  # step 0
+    if not run.started:
         exam.take(run)
-        save(run, out)
-    began, last_save = time.monotonic() - run.seconds, run.seconds
+        save_run(run, out)
+    began = time.monotonic() - run.seconds  # so that a resumed run's clock goes on
+    seconds_at_last_save = run.seconds
 
-    with machine.stop_requests() as asked_to_stop:  # Ctrl-C now waits for the end of an update
-        for x, y, at, weights in batches(run):
-            for rows in machine.slices(model, x):  # the whole batch, unless it is large
+    # Inside this block, Ctrl-C only leaves a note, which asked_to_stop() reads then or later.
+    with machine.stop_requests() as asked_to_stop:
+        for x, y, at, shares in batches(run):
+            for part in machine.slices(model, x):  # one slice, unless the activations are large
                 with torch.autocast(device.type, torch.bfloat16, enabled=in_bfloat16):
-                    output = forward(x[rows], at)  # (B, A, d_out): a prediction for each answer
-                losses = task.loss(output.float(), y[rows])  # (B, A)
-                loss = (losses @ weights).sum() / len(x)  # the weights (A,) sum to 1
+                    output = forward(x[part], at)  # (B, A, d_out): a prediction for each answer
+                losses = task.loss(output.float(), y[part])  # (B, A)
+                loss = (losses @ shares).sum() / len(x)  # the answers' shares (A,) sum to 1
                 loss.backward()  # the slices' gradients add up to that of the batch's mean loss
             machine.average_gradients(model)  # if torchrun has split the batch among processes
             if recipe.clip:
                 nn.utils.clip_grad_norm_(model.parameters(), recipe.clip)
             for optimizer in optimizers:
-                optimizer.param_groups[0]["lr"] = recipe.rate(run.step)
+                for group in optimizer.param_groups:
+                    group["lr"] = recipe.rate(run.step)
                 optimizer.step()
                 optimizer.zero_grad()
             run.step += 1
@@ -72,10 +76,10 @@ def train(run: Run, out: Path, compile: bool = False) -> None:
             if run.step % recipe.eval_every == 0 or run.snapshot_due:
                 exam.take(run)
             stopping = asked_to_stop()
-            if stopping or run.snapshot_due or run.seconds > last_save + 60:
+            if stopping or run.snapshot_due or run.seconds > seconds_at_last_save + 60:
                 run.moments = moments_of(model, optimizers, recipe)
-                save(run, out)
-                last_save = run.seconds
+                save_run(run, out)  # under torchrun, only the first process writes
+                seconds_at_last_save = run.seconds
             if stopping:
                 break
     if asked_to_stop():  # even if that was during the last save
@@ -84,25 +88,28 @@ def train(run: Run, out: Path, compile: bool = False) -> None:
 
 def batches(run: Run) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
     """New sequences for each update. They depend on the seed and step alone, so runs resume."""
-    recipe, device = run.recipe, machine.device_of(run.model)
+    recipe, size, device = run.recipe, run.recipe.batch_size, machine.device_of(run.model)
     rank, processes = machine.world()  # 0 and 1, unless torchrun has started several
-    # One large draw is much faster than many small ones, so we draw for several updates at once.
-    one = held_out(run.task, 1, "train")
-    sequences = min(4096, 2**24 // (one.x.numel() + one.target.numel()))  # fewer if they are large
-    updates = max(1, sequences // recipe.batch_size)
-    in_hand = None
-    while not run.finished:  # the loop counts run.step up between our turns
-        draw, place = divmod(run.step, updates)
-        if draw != in_hand:
-            rng = np.random.default_rng([recipe.seed, draw, 1])  # the 1 sets it apart from the exam
-            many = checks.checked_sample(run.task, rng, updates * recipe.batch_size, "train")
+    # One large draw is much faster than many small ones. So we draw a chunk of 4,096 sequences at
+    # a time, or fewer if they would come to over 16 million numbers, and serve it batch by batch.
+    one = checks.checked_sample(run.task, np.random.default_rng(0), 1, "train")
+    sequences = min(4096, 2**24 // (one.x.numel() + one.target.numel()))
+    batches_in_a_chunk, first = max(1, sequences // size), run.step
+    for step in range(first, recipe.steps):
+        if run.finished:  # early, at its goal
+            break
+        chunk, offset = divmod(step, batches_in_a_chunk)
+        if offset == 0 or step == first:
+            rng = np.random.default_rng([recipe.seed, chunk, 1])  # the 1 keeps it from the exam's
+            # This is task.sample, with its shapes checked and its rows in random order.
+            many = checks.checked_sample(run.task, rng, batches_in_a_chunk * size, "train")
             labels = many.target if recipe.labels == "soft" else many.y
-            x, y, at, weights = (t.to(device) for t in (many.x, labels, many.at, many.weights))
-            in_hand = draw
-        machine.seed_torch(hash((recipe.seed, run.step, rank)) % 2**32)  # in case you add dropout
-        start = place * recipe.batch_size
-        mine = slice(start + rank, start + recipe.batch_size, processes)
-        yield x[mine], y[mine], at, weights
+            x, y, at, shares = (t.to(device) for t in (many.x, labels, many.at, many.weights))
+        # For any dropout that you add. The hash of integers is the same in every process.
+        machine.seed_torch(hash((recipe.seed, step, rank)) % 2**32)
+        batch = slice(offset * size, (offset + 1) * size)
+        mine = slice(rank, None, processes)  # all of the batch, unless processes share it
+        yield x[batch][mine], y[batch][mine], at, shares
 
 
 def make_optimizers(model: Transformer, recipe: Recipe) -> list[torch.optim.Optimizer]:
@@ -328,7 +335,7 @@ class Run:
     seconds: float = 0.0
     reached: int = 0  # how many evaluations have met the recipe's goal
     rows: list[dict[str, Any]] = field(default_factory=list, repr=False)  # one per evaluation
-    moments: list[dict] = field(default_factory=list, repr=False)  # the optimisers' state
+    moments: list[dict] = field(default_factory=list, repr=False)  # see moments_of
     path: Path | None = None  # its folder or file, once it has one
 
     def settings(self) -> dict[str, Any]:
@@ -340,6 +347,10 @@ class Run:
     def flat(self) -> dict[str, Any]:
         """The same in one dict, by the names of the flags."""
         return self.task.flat() | asdict(self.model.config) | asdict(self.recipe)
+
+    @property
+    def started(self) -> bool:
+        return bool(self.rows)
 
     @property
     def finished(self) -> bool:
@@ -377,28 +388,31 @@ def fit(
 
     source = fit(Markov(n=2), steps=2000)
     tuned = fit(Markov(n=3), init=source, lr=1e-3)
+
+    The same call twice trains twice, and keeps the first run. Only `resume` brings a run back.
     """
-    typed = typed_settings(settings)  # those that shape the run, as opposed to --device and so on
-    where = Machine(**cli.pick(settings, Machine))
+    typed = typed_settings(settings)  # what the user gave of the model's and the recipe's flags
+    where = Machine(**cli.pick(settings, Machine))  # and of --device, --threads and --compile
     out = user_path(out) if out is not None else Path("runs", folder_name(task, typed, init))
-    with where.in_use() as device:
+    with where.in_use() as device:  # torch's threads and precision are put back afterwards
         # First come all the refusals, so that a refused command changes nothing.
         run = choose_run(out, task, init, typed, resume, overwrite, anyway)
         if save:
-            store.check_export(user_path(save), out)
+            store.check_export(user_path(save), out)  # can that file be written?
         machine.wait_for_all()  # under torchrun, every process has now read the folder
 
-        with files.locked(out):
-            if run.rows:  # it is the folder's own run, whose other files may be out of date
+        with files.locked(out):  # refused if another command is training there
+            if run.started:  # it is resumed from ckpt.pt, so bring the log back to that step
                 write_copies(run, out, contents(run))
             else:
-                store.set_aside(out)  # the folder's run, if it has one
+                store.set_aside(out)  # any earlier run moves to out/.previous/
             announce(run, out, device)
             run.model.to(device)
-            with machine.seeded(0), torch.enable_grad():  # whatever the caller's own state is
+            # `batches` seeds torch, and the caller gets its own random state back.
+            with machine.seeded(run.recipe.seed), torch.enable_grad():
                 train(run, out, where.compile)
     run.model, run.path = run.model.cpu().eval(), out
-    if save:
+    if save:  # the model and its log, without the optimisers' state
         store.export(user_path(save), contents(run) | {"log": log_text(run)})
     if run.recipe.missed(run.rows[-1]):
         how = f"repeat the command with --init {out}, a new --seed and no --out"
@@ -429,7 +443,7 @@ START_AGAIN = "Add --overwrite to set it aside and start again, or choose anothe
 def resumed(out: Path, task: Task, init: Init, typed: dict, anyway: bool) -> Run:
     """The run in `out`. Its checkpoint has every setting, and the command may not deny one."""
     run = read(out, anyway)
-    if not run.rows or (run.step and not run.moments):
+    if not run.started or (run.step and not run.moments):
         raise UserError("its ckpt.pt holds only a model, which --init can start from")
     task_flags = (inherit(run.task, task) if run.source else task).flat()
     asked = {key: task_flags[key] for key in (task_flags if task.typed is None else task.typed)}
@@ -451,7 +465,7 @@ def require_finished_twin(out: Path, settings: dict[str, Any]) -> None:
         require_same(old.flat() | {"init": old.source}, settings)
     except UserError as error:
         raise UserError(f"{out} holds another run: {error}. {START_AGAIN}") from error
-    if not old.rows or not old.finished:
+    if not old.started or not old.finished:
         how = "add --resume to go on with it, or --overwrite to set it aside and start again"
         raise UserError(f"{out} holds this run up to step {old.step}: {how}")
 
@@ -590,7 +604,7 @@ def announce(run: Run, out: Path, device: torch.device) -> None:
         if k in keys and then.get(k, now[k]) != now[k]
     ]:
         say(f"This fine-tune changes {', and '.join(changes)}.")
-    if run.rows and run.finished:
+    if run.started and run.finished:
         say("It has already finished.")
     else:
         say(f"Starting at step {run.step}. A long plateau before the loss drops is normal.")
@@ -599,7 +613,7 @@ def announce(run: Run, out: Path, device: torch.device) -> None:
 # Checkpoints: docs/runs.md gives their format ----------------------------------------------------
 
 
-def save(run: Run, out: Path) -> None:
+def save_run(run: Run, out: Path) -> None:
     """ckpt.pt is the run. The other files are copies of its parts, and can be made again."""
     resume = dict(seconds=run.seconds, log=log_text(run), moments=run.moments)
     store.save(out / "ckpt.pt", (data := contents(run)) | {"resume": resume})

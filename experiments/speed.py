@@ -102,7 +102,7 @@ class Stock(nn.Module):
 
 def ours(run: train.Run, batches: Callable, compile: bool) -> None:
     """train.train itself, without its evaluating and saving."""
-    with mock.patch.multiple(train, batches=batches, Exam=mock.DEFAULT, save=mock.DEFAULT):
+    with mock.patch.multiple(train, batches=batches, Exam=mock.DEFAULT, save_run=mock.DEFAULT):
         train.train(run, Path(), compile)
 
 

@@ -81,9 +81,11 @@ def slices(model: nn.Module, x: Tensor) -> list[slice]:
     return [slice(start, start + size) for start in range(0, len(x), size)]
 
 
-def compiled(model: nn.Module, x: Tensor) -> Callable:
-    """For batches like x. CUDA graphs would overwrite a gradient that a second slice adds to."""
-    graphs = len(slices(model, x)) == 1 and world()[1] == 1
+def compiled(model: nn.Module, batch_size: int) -> Callable:
+    """With CUDA graphs, unless they would overwrite a gradient that a second slice adds to."""
+    c: Any = model.config
+    longest = torch.empty(batch_size, c.positions, device="meta")
+    graphs = len(slices(model, longest)) == 1 and world()[1] == 1
     return torch.compile(model, mode="reduce-overhead" if graphs else "default", dynamic=False)
 
 
