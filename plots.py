@@ -447,7 +447,12 @@ def sweep(setting: str, runs: dict[Any, list[Log]]) -> list[Panel]:
             if any(source in row for seeds in finals for row in seeds)
         }
         labels = dict(xlabel=setting, ylabel=name, says=f"{named(name)} in the end")
-        panel = dict(kind="dots", series=series, xticks=ticks, references=["ideal", "chance"])
+        panel = dict(
+            kind="dots", series=series, xticks=ticks, references=["ideal", "chance", "uniform"]
+        )
+        uniform = [logs.best_heads(seeds[0], "uniform_on_{}").get(name) for seeds in finals]
+        if None not in uniform:
+            series["uniform"] = [[level] for level in uniform]
         panels.append(panel | labels)
     return panels
 
@@ -510,7 +515,7 @@ def induction(patterns: Any, circuit: dict[str, Any]) -> list[list[Panel]]:
         layer, head = c["copy_layers"][k], c["copiers"][k]
         says = "1. Copy:" if c["has_copy"][k] else "1. No copying head: at best,"
         says += f" head {layer}.{head} gives {c['on_parents'][k]:.0%} of its attention to a"
-        says += f" position's {parent} (uniform: {c['uniform_on_parents'][k]:.0%})"
+        says += f" position's {parent}\n(uniform: {c['uniform_on_parents'][k]:.0%})"
         axes = "position attended to (the first 12)", "position attending", "mean attention"
         first = matrix(f"parent {k + 1}", patterns[layer, head, :12, :12], says, *axes)
         says = "2. Match:" if c["has_match"] else "2. No match:"

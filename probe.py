@@ -78,7 +78,8 @@ def induction(model: Transformer, task: Task, batch: Batch) -> dict[str, Tensor]
     # 1. Copy. At B, a head looks at the parent and writes "my parent is A", through its OV circuit.
     # For each parent, take the first layer with a head that looks there enough, or else the best.
     enough = uniform_on_parents + (1 - uniform_on_parents) / 4
-    copy_layers = on_parents.amax(1).minimum(enough).argmax(0)  # (K,)
+    in_time = on_parents[: max(1, len(on_parents) - 1)]  # nothing would read the last layer's copy
+    copy_layers = in_time.amax(1).minimum(enough).argmax(0)  # (K,)
     shares, copiers = on_parents[copy_layers, :, range(len(graph))].max(1)  # (K,) each
     messages = [table @ attention[i].W_OV[h] for i, h in zip(copy_layers, copiers, strict=True)]
 
@@ -534,7 +535,9 @@ class Shots(Analysis):
         curve = by_shot(self.split, measure, batch, scores, says="How good is each answer?")
         curve |= dict(blocks=task.block_names, references=list(references))
         if by_loss and len(batch.at) == 1:
-            return [[plots.chart(self.split, scores, "How good is the answer?", "", "loss")]]
+            bars = {"loss": np.concatenate(list(scores.values()))}
+            panel = plots.chart(self.split, bars, "How good is the answer?", "", "loss")
+            return [[panel | dict(xticks=list(scores))]]
         if by_loss and not self.last:
             return [[plots.by_examples(curve)]]
         errors = self.errors(batch, ~hits(output, wanted), groups, rule_for(wanted))
@@ -603,7 +606,7 @@ class Attention(Analysis):
             name, pattern = f"head {layer}.{head}", patterns[layer, head]
             shares[name] = attention_by_block(pattern, batch)
             panel = plots.matrix(name, pattern, f"Where {name} looks", unit="mean attention")
-            panel |= dict(limits=(0, 0.5), borders=borders * (len(block_starts(batch)) > 1))
+            panel |= dict(borders=borders * (len(block_starts(batch)) > 1))
             panels.append(panel | dict(blocks=task.block_names))
         shares["uniform"] = attention_by_block(train.uniform_attention(batch.x.shape[1]), batch)
         table("attention from the last block, by block", shares)

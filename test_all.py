@@ -2182,7 +2182,7 @@ def test_a_dead_model_scores_chance(task):
         probe.Shots()(model, task, batch),
         train.baselines(task, batch).values(),
     )
-    found = {name: y[0] for name, y in panel["series"].items()}
+    found = dict(zip(panel["xticks"], panel["series"]["loss"], strict=True))
     assert found == pytest.approx(dict(model=chance, chance=chance, ideal=ideal), rel=1e-4)
 
 

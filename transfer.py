@@ -420,11 +420,13 @@ class Circuits(Command):
         scores = parent_attention(model.to(self.device), task)
         shares = [", ".join(f"{share:.2f}" for share in head) for head in scores]
         lines = {f"head {head} on each parent": text for head, text in enumerate(shares)}
+        null = train.evaluate(model, task, test.take(slice(2)))["uniform_on_parents"]
+        lines["uniform attention"] = uniform = ", ".join(f"{share:.2f}" for share in null)
         true = _triangle("true parents", train.causal_matrices(graph).sum(0), "The true parents")
         row = [true | {"unit": "1 for a parent"}, *_heads(model, test.x), _votes(model)]
         for head, text in enumerate(shares, 1):
             row[head]["title"] += f"; on parents: {text}"
-            row[head]["says"] += f"\n(attention on the parents: {text})"
+            row[head]["says"] += f"\n(on the parents: {text}; uniform: {uniform})"
         if metrics := task.metrics(train.predict(model, test.x, test.at), test):
             key, values = metrics.popitem()  # the last one: for Markov, the cosine to Eq. 3.1
             values = values.float().flatten()

@@ -110,8 +110,9 @@ def compose() -> list[Panel]:
         model, task = train.load(ROOT / f"pretrained/{file}.pt")
         test = train.held_out(task, 1000)
         fit = probe.fitting_set(task, 4000, test)
-        accuracy[name] = train.evaluate(model, task, test)["accuracy_by_shot"]
-        both = (probe.at_shots(batch, [8]) for batch in (fit, test))
+        by_shot = train.evaluate(model, task, test)["accuracy_by_shot"]
+        accuracy[name] = by_shot[probe.block_starts(test)[-1] :]
+        both = probe.at_shots(fit, [8]), probe.at_shots(test, [8])
         scores = probe.decode(model, *both, ["inner"], task.ingredients)["inner"]
         read[name] = [each.mean() for key, each in scores.items() if key.startswith("layer")]
         swapped = probe.interchange(model, task, fit, test, "inner", shot=8)
@@ -122,12 +123,11 @@ def compose() -> list[Panel]:
         series = {name: [(range(len(y)), y)] for name, y in curves.items()}
         return curricula_figures.lines(says, xlabel, ylabel, series, limits=(0, 1.1))
 
-    shots = lines("Does it compose at shot 8, with no example?", "shot", "accuracy", accuracy)
     swap = plots.chart(
         "", follows, "Does the answer follow a swapped f(x)?", "", "share of answers"
     )
     return [
-        shots | dict(borders=[3.5, 7.5]),
+        lines("Can it answer with no example?", "examples of g(f(x)) seen", "accuracy", accuracy),
         lines("Can a probe read f(x) at shot 8?", "after layer", "probe accuracy", read),
         swap | dict(xticks=["learned directions", "random ones"], limits=(0, 1.1)),
     ]

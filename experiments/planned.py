@@ -12,6 +12,8 @@ The seeds and the rules were fixed before any of these runs began.
 - Seeds 4 and 5 of the eight-layer 4-4-16. They were added after the first three had been seen.
 - The default modexp command on each curriculum, with seed 0. If one does not learn, the next seed
   that does is shipped in its place.
+
+Their results collect in results/planned, and enter no verdict yet.
 """
 
 import sys
@@ -19,7 +21,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-RESULTS = Path(__file__).resolve().parent / "results"
+RESULTS = Path(__file__).resolve().parent / "results/planned"
 KINDS = ["diag", "free", "three", "three-from-diag", "three-from-free"]
 
 

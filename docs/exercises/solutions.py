@@ -140,7 +140,7 @@ def silence_at(layer: int, head: int, position: int) -> Hook:
 
 def inner_without(model: Transformer, fit: Batch, test: Batch, layer: int, head: int) -> float:
     streams: list[Tensor] = []
-    hooks = [silence_at(layer, head, 44), HookAt(2, "resid", streams.append)]
+    hooks: list[Hook] = [silence_at(layer, head, 44), HookAt(2, "resid", streams.append)]
     train.predict(model, torch.cat([fit.x, test.x])[:, :45], slice(None), hooks)
     labels = np.concatenate([fit.latents["inner"], test.latents["inner"]])[:, 22]
     return probe.linear_probe(streams[0][:, 44].numpy(), labels, len(fit.x)).mean()
