@@ -680,6 +680,9 @@ class Modexp(Composition):
             test += hard[: max(0, len(self.every_b) - self.hard_pairs)]
         return test
 
+    def describe(self, batch: Batch) -> str:
+        return f"{super().describe(batch)}\nAs an exponent, `inner` is a^x mod {self.p - 1}."
+
     def preset(self, name: str) -> dict[str, Any]:
         if name == "paper":  # 2e8 sequences
             model: dict[str, Any] = dict(layers=8, heads=8, width=128, mlp=4)

@@ -1,6 +1,6 @@
 """Every test, in sections that follow the files. Each checks an answer against an independent one.
 
-pytest test_all.py                                      # about a minute and a half
+pytest test_all.py                                      # about a minute
 pytest test_all.py -m "slow or not slow"                # and the slow ones
 pytest test_all.py -m "not slow and not as_shipped"     # after you have changed the model
 """
