@@ -40,7 +40,7 @@ Styles = dict[str, dict[str, Any]]  # by name, so that a series looks the same i
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
 NULLS = dict(ideal="--", chance=":", majority=":", shuffled="-.", untrained="--", random=":")
-NULLS |= dict(ingredients="-")
+NULLS |= dict(ingredients="-")  # the one to beat, which is drawn thick
 GREY, DPI = "0.45", 160
 
 
@@ -59,7 +59,7 @@ def lines(ax: Axes, panel: Panel, styles: Styles) -> None:
         low, high = (y.min(0), y.max(0)) if len(seeds) > 10 else (low, high)  # too many to draw
         ax.fill_between(x, low, high, color=styles[name]["color"], alpha=0.2, lw=0)
         for xs, ys in seeds if 1 < len(seeds) <= 10 else []:
-            ax.plot(xs, ys, marker="." * (len(xs) == 1), lw=0.6, alpha=0.5, **styles[name])
+            ax.plot(xs, ys, marker="." * (len(xs) == 1), alpha=0.5, **styles[name] | {"lw": 0.6})
         if (x % 1 == 0).all():
             ax.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
     for name, level in panel.get("levels", {}).items():
@@ -93,9 +93,9 @@ def dots(ax: Axes, panel: Panel, styles: Styles) -> None:
         medians = np.array([np.median(values) if len(values) else np.nan for values in groups])
         each = np.repeat(x, list(map(len, groups))), np.concatenate(groups)
         if name in panel.get("references", []):
-            ax.plot(x, medians, marker="_", lw=1, label=name, **styles[name])
+            ax.plot(x, medians, marker="_", label=name, **styles[name] | {"lw": 1})
         else:
-            ax.plot(x[joined], medians[joined], lw=1, **styles[name])
+            ax.plot(x[joined], medians[joined], **styles[name] | {"lw": 1})
             ax.plot(*each, "o", color=styles[name]["color"], alpha=0.7, label=name)
     lines(ax, panel | {"series": {}}, styles)  # the levels and the limits
     ax.set_xticks(range(len(ticks)), map(_literal, ticks))
@@ -107,7 +107,7 @@ def histogram(ax: Axes, panel: Panel, styles: Styles) -> None:
     bins = np.histogram_bin_edges(np.concatenate(list(panel["series"].values())), 50).tolist()
     for name, values in panel["series"].items():
         label = name if len(panel["series"]) > 1 else None
-        ax.hist(values, bins, histtype="step", log=True, lw=1.5, label=label, **styles[name])
+        ax.hist(values, bins, histtype="step", log=True, label=label, **{"lw": 1.5} | styles[name])
 
 
 def bars(ax: Axes, panel: Panel, styles: Styles) -> None:
@@ -182,7 +182,7 @@ def _styles(panels: list[Panel]) -> Styles:
     turns = ((ls, colour) for ls in cycle(["-", "--", ":", "-."]) for colour in COLOURS)
     for name in dict.fromkeys(name for panel in panels for name in panel.get("series", [])):
         if dash := NULLS.get(name.partition(" ")[0], "-." * (name in references)):
-            styles[name] = dict(color=GREY, ls=dash, zorder=3)
+            styles[name] = dict(color=GREY, ls=dash, zorder=3, lw=3 if dash == "-" else 1.3)
         elif name not in styles:
             styles[name] = dict(zip(("ls", "color"), next(turns), strict=True))
     return styles

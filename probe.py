@@ -514,7 +514,7 @@ class Shots(Analysis):
 
     where: str = flag("", "set apart the answers with these latents, as in a=30,x=0-1", many=True)
     against: str = flag("y", "the latent that counts as the right answer")
-    last: int = flag(0, "count errors in this many final shots; 0 for the last block")
+    last: int = flag(0, "also count the errors in this many final shots")
 
     def __call__(self, model: Transformer, task: Task, batch: Batch) -> list[list[Panel]]:
         wanted, output = latent(batch, self.against), train.predict(model, batch.x, batch.at)
@@ -540,8 +540,9 @@ class Shots(Analysis):
             return [[panel | dict(xticks=list(scores))]]
         if by_loss and not self.last:
             return [[plots.by_examples(curve)]]
-        errors = self.errors(batch, ~hits(output, wanted), groups, rule_for(wanted))
-        return [[curve, *(errors if self.where or self.last else plots.details(errors))]]
+        if not (self.where or self.last):
+            return [[curve]]
+        return [[curve, *self.errors(batch, ~hits(output, wanted), groups, rule_for(wanted))]]
 
     def errors(self, batch: Batch, wrong: Array, groups: dict, rule: str) -> list[Panel]:
         """At each of the last shots: the errors, and the sequences that make their last one."""

@@ -606,7 +606,7 @@ class Composition(Task):
             f"{columns(lines)}\n"
             f"The model reads only x y x y ..., and predicts each y at its x.\n"
             f"y is {f} in block 0, {g} in block 1, and {both} in block 2.\n"
-            f"a chooses the first function and b the second, to which block 2 gives `inner`."
+            f"a and b are the rows of the two tables. In block 2, the second is given `inner`."
         )
 
 
@@ -622,10 +622,20 @@ def another(rng: Generator, value: Array, among: Array) -> Array:
 class Compose(Composition):
     """Predict f(x), g(x) and then g(f(x)), for an f and a g that are new in every sequence."""
 
-    symbols: int = flag(6, "values of x and y", 2, 1000)
-    functions: int = flag(12, "random tables that f is one of, and as many others for g", 2, 300)
+    symbols: int = flag(6, "values of x and y", 2, 1000, repr=False)
+    functions: int = flag(12, "random tables for f, and as many others for g", 2, 300, repr=False)
     curriculum: str = flag("4-4-4", "examples of f(x), g(x) and g(f(x)); vanilla is 0-0-12")
     test_pairs: list[tuple[int, int]] = field(default_factory=list, repr=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in cli.changed(self).keys() & {
+            "symbols",
+            "functions",
+        }:  # a subclass may not use it
+            usual = replace(self, test_pairs=[], **{name: getattr(type(self), name)})
+            if np.array_equal(usual.f, self.f) and np.array_equal(usual.g, self.g):
+                raise UserError(f"--{name} does not change this task's tables(): edit those")
 
     def tables(self) -> tuple[Array, Array, Array]:
         # RandomState draws the same numbers in every version of numpy.

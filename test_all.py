@@ -556,6 +556,9 @@ def test_a_composition_of_ones_own_is_its_tables():
     assert ((x + a + b) % 6 == batch.y[:, 8:].numpy()).all()
     assert (task.ideal(batch).argmax(-1) == batch.y)[:, 8:].all()
     assert [len({*side}) for side in zip(*task.train_pairs, strict=True)] == [6, 4]
+    assert Compose(symbols=5, functions=9).shape == (5, 5, 24)
+    with pytest.raises(UserError, match="--symbols"):
+        Shifts(symbols=5)
     with pytest.raises(UserError, match="tables"):
         Shifts.tables = lambda self: (np.ones((3, 6), int) * 6,) * 3
         Shifts()
