@@ -59,7 +59,7 @@ def lines(ax: Axes, panel: Panel, styles: Styles) -> None:
         low, high = (y.min(0), y.max(0)) if len(seeds) > 10 else (low, high)  # too many to draw
         ax.fill_between(x, low, high, color=styles[name]["color"], alpha=0.2, lw=0)
         for xs, ys in seeds if 1 < len(seeds) <= 10 else []:
-            ax.plot(xs, ys, marker="." * (len(xs) == 1), alpha=0.5, **styles[name] | {"lw": 0.6})
+            ax.plot(xs, ys, marker="." * (len(xs) == 1), alpha=0.5, **_thin(styles[name], 0.6))
         if (x % 1 == 0).all():
             ax.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
     for name, level in panel.get("levels", {}).items():
@@ -93,9 +93,9 @@ def dots(ax: Axes, panel: Panel, styles: Styles) -> None:
         medians = np.array([np.median(values) if len(values) else np.nan for values in groups])
         each = np.repeat(x, list(map(len, groups))), np.concatenate(groups)
         if name in panel.get("references", []):
-            ax.plot(x, medians, marker="_", label=name, **styles[name] | {"lw": 1})
+            ax.plot(x, medians, marker="_", label=name, **_thin(styles[name], 1))
         else:
-            ax.plot(x[joined], medians[joined], **styles[name] | {"lw": 1})
+            ax.plot(x[joined], medians[joined], **_thin(styles[name], 1))
             ax.plot(*each, "o", color=styles[name]["color"], alpha=0.7, label=name)
     lines(ax, panel | {"series": {}}, styles)  # the levels and the limits
     ax.set_xticks(range(len(ticks)), map(_literal, ticks))
@@ -107,7 +107,7 @@ def histogram(ax: Axes, panel: Panel, styles: Styles) -> None:
     bins = np.histogram_bin_edges(np.concatenate(list(panel["series"].values())), 50).tolist()
     for name, values in panel["series"].items():
         label = name if len(panel["series"]) > 1 else None
-        ax.hist(values, bins, histtype="step", log=True, label=label, **{"lw": 1.5} | styles[name])
+        ax.hist(values, bins, histtype="step", log=True, label=label, **styles[name])
 
 
 def bars(ax: Axes, panel: Panel, styles: Styles) -> None:
@@ -151,6 +151,10 @@ def heatmap(ax: Axes, panel: Panel, styles: Styles) -> None:
 
 
 KINDS = {"lines": lines, "dots": dots, "histogram": histogram, "bars": bars, "heatmap": heatmap}
+
+
+def _thin(style: dict[str, Any], width: float) -> dict[str, Any]:
+    return style | {"lw": width}
 
 
 def _interval(panel: Panel, name: str, middle: Any) -> Any:

@@ -802,12 +802,13 @@ def test_an_answer_must_be_the_models_own_and_see_no_later_token(edit, flags, so
 
 @as_shipped
 def test_rounding_does_not_make_a_witness_refuse_even_a_touchy_model():
-    x = train.held_out(Regression(), 4).x
-    for scale in (1, 30):
-        model = train.start(Regression(), init_scale=scale, layers=4, anyway=True).model
-        elsewhere = copy.deepcopy(model).double()(x.double()).float().detach()
+    """Rounding moves some of these models' outputs by over a thousandth. float64 stands for it."""
+    x = torch.randint(3, (4, 40), generator=torch.Generator().manual_seed(0))
+    for seed in range(8, 12):
+        model = train.untrained(Config(layers=12, width=32, init_scale=20), seed)
+        elsewhere = copy.deepcopy(model).double()(x).float().detach()
         assert checks.agrees(model, dict(x=x, at=slice(None), outputs=elsewhere))
-        assert not checks.agrees(model, dict(x=x, at=slice(None), outputs=elsewhere.flip(0)))
+        assert not checks.agrees(model, dict(x=x, at=slice(None), outputs=-elsewhere))
 
 
 @as_shipped
@@ -1452,7 +1453,7 @@ def test_divergence_keeps_the_last_good_checkpoint():
 @slow
 @pytest.mark.parametrize("flags", ["--n 3 --init source", SMALL_MODEXP])
 def test_kills_at_random_moments(flags):
-    """15 kills each, of a run that spends much of its time saving."""
+    """15 kills each. A run is saved often early on, and by any signal but SIGKILL."""
     tiny("--out source")
     flags = f"{TINY} {flags} --steps 500 --resume"
     train.main([*flags.split(), "--out", "whole"])
@@ -1466,12 +1467,12 @@ def test_kills_at_random_moments(flags):
     ] * 3:
         arguments = command("train.py", f"{flags} --out broken")
         with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
-            printed = next(line for line in process.stdout if line.startswith(b"step"))
+            next(line for line in process.stdout if re.match(rb"step +[1-9]", line))
             time.sleep(chance.uniform(0, 0.1))
             process.send_signal(number)
             assert b"Traceback" not in process.communicate()[1]
         assert process.returncode != 0
-        assert train.read("broken").step >= max(reached, int(re.search(rb"\d+", printed)[0]))
+        assert train.read("broken").step >= reached + (number != signal.SIGKILL)
         reached = train.read("broken").step
     train.main([*flags.split(), "--out", "broken"])
     assert_same_run("whole", "broken")

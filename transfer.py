@@ -512,8 +512,10 @@ def main(argv: list[str]) -> None:
     parser = cli.Parser(text, argv, "COMMAND [MODEL...] [flags]")
     command = parser.command([Compare, Report, Circuits, Drift, Graft])
     parser.add_argument("--anyway", action="store_true", help="skip the checks for edits")
-    command.device = machine.device_named(parser.typed(machine.Machine).get("device", "auto"))
     command.anyway = parser.peek().anyway
+    if not isinstance(command, Compare):  # which has all of train.py's flags
+        parser.add_argument("--device", default="auto", type=machine.device_named, help="[auto]")
+        command.device = parser.peek().device
     if isinstance(command, Graft):  # the one command that makes a model, and not a figure
         parser.add_argument("model", type=user_path, help="a checkpoint or a run folder")
         parser.add_argument("--save", type=user_path, required=True, help="the new checkpoint")
@@ -528,6 +530,7 @@ def main(argv: list[str]) -> None:
         text = "an easy task's settings, as in n=2,parents=free; repeat it for more"
         parser.add_argument("--source", action="append", default=[], help=text)
         train.add_flags(parser, task := task_from(parser))
+        parser.add_flags(machine.Machine)
         args = parser.parse_args(argv)
         return plots.save(command.run(task, args.source, **train.keywords(args)), args.out)
     parser.add_argument("paths", nargs="+", type=user_path, help="run folders or checkpoints")
