@@ -3184,6 +3184,8 @@ def test_the_benchmark_reads_the_time_to_the_goal_from_the_log(monkeypatch, caps
 
 @posix
 @slow
-def test_the_benchmark_prints_a_row_for_each_contender():
+def test_the_benchmark_prints_two_times_and_their_ratio():
     result = shell("experiments/speed.py", "--only regression --turns 1")
-    assert re.findall(r"regression \| quick \| (\w+)", result.stdout) == ["ours", "literal"]
+    cells = result.stdout.splitlines()[-1].strip("| ").split(" | ")
+    assert cells[:2] == ["regression", "quick"] and cells[3] == "literal"
+    assert float(cells[5]) == pytest.approx(float(cells[4]) / float(cells[2]), rel=0.1)
