@@ -340,9 +340,9 @@ def curves(runs: dict[str, list[Log]]) -> list[Panel]:
     def panel(ylabel: str, xlabel: str = "updates", when: str = "during training") -> Panel:
         head = ylabel.partition("top head on ")[2]
         says = f"Does a head find {head}?" if head else f"{named(ylabel)} {when}"
-        new = dict(kind="lines", xlabel=xlabel, ylabel=ylabel, series=defaultdict(list), levels={})
+        new: Panel = dict(kind="lines", xlabel=xlabel, ylabel=ylabel, series=defaultdict(list))
         new |= dict(limits=(-0.05, 1.05)) if head else {}  # or a small rise would look like a find
-        return panels.setdefault((ylabel, xlabel), new | dict(says=says))
+        return panels.setdefault((ylabel, xlabel), new | dict(says=says, levels={}))
 
     for name, log in [(name, log) for name, seeds in runs.items() for log in seeds]:
         for key, values in metrics(log).items():
