@@ -73,8 +73,7 @@ class Config:
     width: int = 0  # residual width of a standard model; 0 for 32 a head
     mlp: int = 0  # MLP width over residual width; 0 for none
     init_scale: float = 1.0  # multiplies the random initial matrices
-    # The next four shorten a standard model's plateaus. Neither paper has them.
-    nearby: float = 0.0  # starts the first layer's heads looking nearby
+    # The next three shorten a standard model's plateaus. Neither paper has them.
     smear: bool = False  # also embeds the token before each position
     qk_norm: float = 0.0  # normalises queries and keys, and scales scores by this
     squared_relu: bool = False  # squares the MLP's neurons
@@ -108,7 +107,9 @@ class Transformer(nn.Module):
         self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.layers))
         self.norm = norm(config)
         self.unembed = matrix(config.d_model, config.d_out)
-        self.adjust_init()
+        for name, weight in self.named_parameters():
+            if weight.ndim > 1 and not name.startswith("embed."):  # every matrix but the embedding
+                weight.data *= config.init_scale
 
     def forward(self, x: Tensor, at: Positions = EVERYWHERE, hook: Hooks = no_hook) -> Tensor:
         """Tokens (B, T) or vectors (B, T, d_in) to outputs (B, T, d_out).
@@ -136,21 +137,6 @@ class Transformer(nn.Module):
                 has = f"layers 0 to {len(earlier)}, with the sites {sites}"
                 raise Misfit(f'there is no "{each.site}" in layer {each.layer}: it has {has}')
         return self.norm(h) @ self.unembed
-
-    @torch.no_grad()
-    def adjust_init(self) -> None:
-        """Two ways to make the loss fall sooner, in neither paper: see docs/departures.md."""
-        config = self.config
-        for name, weight in self.named_parameters():
-            if weight.ndim > 1 and not name.startswith("embed."):  # every matrix but the embedding
-                weight.mul_(config.init_scale)
-        if config.standard and config.nearby:
-            # The first quarter of the sinusoids turn so fast that only neighbours have them alike.
-            # Keep the inputs off those, and let the first layer's queries and keys compare them.
-            fast = config.d_model // 4
-            self.embed.table[:, :fast] = 0
-            for weight in (self.blocks[0].attn.Q, self.blocks[0].attn.K):
-                weight[:, :fast] += config.nearby * torch.eye(fast, config.d_head)
 
 
 class Embedding(nn.Module):

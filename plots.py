@@ -72,6 +72,9 @@ def lines(ax: Axes, panel: Panel, styles: Styles) -> None:
         ax.set_xscale("symlog", linthresh=1, linscale=0.3)
         ax.xaxis.set_major_formatter("{x:,.0f}")
         ax.set_xlim(left=0)
+    if panel.get("log"):
+        ax.set_yscale("log")
+        ax.yaxis.set_major_formatter("{x:,.0f}")
     if "now" in panel:  # a frame of an animation
         ax.axvline(panel["now"], color=COLOURS[1], lw=2)
     ax.margins(y=0.1)

@@ -43,11 +43,7 @@ import probe
 import tasks
 import train
 import transfer
-from experiments import claims, study, verdicts
-from experiments.curricula_paper import claims as curricula_claims
-from experiments.curricula_paper import runs as curricula
-from experiments.transfer_paper import claims as transfer_claims
-from experiments.transfer_paper import runs as task_transfer
+from experiments import claims, curricula, findings, study, task_transfer, verdicts
 from model import Config, HookAt, Transformer
 from nanoicl import checks, files, logs, machine, muon, stats, store
 from tasks import Batch, Compose, Markov, Modexp, Regression, Task, UserError, flag
@@ -671,26 +667,10 @@ def test_circuits_explain_what_the_hooks_see(config):
 
 @as_shipped
 def test_the_spread_of_the_initial_weights():
-    model = train.start(
-        Modexp(), train_goal="", steps=1, init_scale=3, nearby=2, zero_init=False
-    ).model
+    model = train.start(Modexp(), train_goal="", steps=1, init_scale=3, zero_init=False).model
     for weight in (model.unembed, model.blocks[1].attn.Q, model.blocks[1].mlp.W2):
         assert weight.var().item() == pytest.approx(3**2 / (3 * weight.shape[-2]), rel=0.1)
-    assert model.embed.table.detach().std(0).round().tolist() == [0] * 24 + [1] * 72
-
-
-@as_shipped
-def test_nearby_starts_the_first_heads_local_everywhere():
-    x = train.held_out(Modexp(), 32).x
-    window = torch.ones(48, 48).tril().triu(-3)
-    for nearby, low, high in [(0.0, 0, 0.25), (2.0, 0.25, 1)]:
-        first = train.mean_attention(
-            train.start(
-                Modexp(), train_goal="", steps=1, nearby=nearby, qk_norm=0, smear=False
-            ).model,
-            x,
-        )[0]
-        assert all(low < share < high for share in (first * window).sum(-1)[:, 24:].flatten())
+    assert model.embed.table.var().item() == pytest.approx(1, rel=0.1)
 
 
 @pytest.mark.parametrize("config", [Config(), Config("onehot"), Config(d_out=5, heads=3, mlp=1)])
@@ -2650,6 +2630,8 @@ def test_every_released_checkpoint_opens_whole(path):
     for file in path.rglob("*.pt"):
         run, data = train.read(file), torch.load(file, weights_only=True)
         torch.testing.assert_close(run.model.state_dict(), data["model"], rtol=0, atol=0)
+        if nearby := data["config"]["model"].pop("nearby"):
+            assert run.origin["nearby"] == nearby
         for part in ("task", "model", "recipe"):
             assert run.settings()[part].items() >= data["config"][part].items()
 
@@ -2807,7 +2789,7 @@ def test_the_python_of_the_guide_to_forking(run_cheaply, capsys):
     ]
     assert right == pytest.approx([0.85, 0.56], abs=0.01)
     assert names["three"].origin["n"] == 2
-    assert names["silenced"]["zero_shot"] == pytest.approx(0.1, abs=0.05)
+    assert names["silenced"]["zero_shot"] == pytest.approx(0.03, abs=0.01)
     exec(analysis, names := dict(vars(probe)))
     run = train.start(Markov(), init_scale=1e-6)  # it attends to all 42 positions equally
     [[panel]] = names["Entropy"]()(run.model, run.task, train.held_out(run.task, 10))
@@ -2952,17 +2934,18 @@ def test_each_cell_of_the_tour_can_run_twice():
         taken |= assigned
 
 
-@posix
+@as_shipped
 @slow
-def test_the_script_of_the_pretrained_models_runs(run_cheaply):
-    """bash unrolls the loops, and hands each command back to us."""
-    python = r'python() { printf "\t%s" "$@"; echo; };'
-    text = python + (ROOT / "experiments/pretrained.sh").read_text()
-    for line in re.findall(
-        "^\t(.*)", subprocess.check_output(["bash", "-c", text], text=True), re.M
-    ):
-        run_cheaply(*line.split("\t"))
-    assert len(list(Path("runs").glob("*/ckpt.pt"))) == text.count("\ntrain --") + 3
+def test_each_shipped_model_has_the_settings_of_its_command(monkeypatch):
+    listed = re.findall(r"\| `(\S+)` \| `(.*?)` \|", (ROOT / "pretrained/README.md").read_text())
+    assert {name for name, _ in listed} == {path.name for path in ROOT.glob("pretrained/*.pt")}
+    shutil.copytree(ROOT / "pretrained", "pretrained")
+    for name, flags in listed:
+        monkeypatch.setattr(train, "train", lambda run, *_: sys.exit(run))
+        with pytest.raises(SystemExit) as started:
+            train.main(flags.split())
+        shipped = train.read(f"pretrained/{name}")
+        assert started.value.code.settings() == shipped.settings(), name
 
 
 def test_intervals_against_a_table_of_students_t():
@@ -2989,61 +2972,77 @@ def test_an_interval_covers_the_truth_19_times_in_20():
 @pytest.mark.parametrize(
     ("rule", "values", "label"),
     [
-        ("mean > 7", [9, 10, 11], "replicates"),  # their interval is 7.5 to 12.5
-        ("mean > 8", [9, 10, 11], "too few runs"),
-        ("mean > 13", [9, 10, 11], "does not replicate here"),
-        ("mean < 13", [9, 10, 11], "replicates"),
-        ("mean < 7", [9, 10, 11], "does not replicate here"),
-        ("mean > 7", [10, 10], "too few runs"),
-        ("mean > 128x", [9, 10, 11], "replicates"),
-        ("mean > 256x", [9, 10, 11], "too few runs"),
-        ("each > 7", [9, 10, 11], "replicates"),
-        ("each > 8", [9, 10, 11], "too few runs"),
-        ("each > 9.5", [9, 10, 11], "in some models (2 of 3)"),
-        ("each < 9.5", [9, 10, 11], "in some models (1 of 3)"),
-        ("each > 13", [9, 10, 11], "does not replicate here"),
+        ("mean > 7", [9, 10, 11], "holds"),  # their interval is 7.5 to 12.5
+        ("mean > 8", [9, 10, 11], "undecided"),
+        ("mean > 13", [9, 10, 11], "does not hold here"),
+        ("mean < 13", [9, 10, 11], "holds"),
+        ("mean < 7", [9, 10, 11], "does not hold here"),
+        ("mean > 7", [10, 10], "undecided"),
+        ("mean > 128x", [9, 10, 11], "holds"),
+        ("mean > 256x", [9, 10, 11], "undecided"),
+        ("each > 7", [9, 10, 11], "holds"),
+        ("each > 8", [9, 10, 11], "undecided"),
+        ("each > 9.5", [9, 10, 11], "holds in some models"),
+        ("each < 9.5", [9, 10, 11], "holds in some models"),
+        ("each > 13", [9, 10, 11], "does not hold here"),
     ],
 )
 def test_the_rule_for_a_verdict(rule, values, label):
-    claim = verdicts.Claim(lambda arm: verdicts.mean(values), "", rule)
-    assert claim.verdict(claim.estimate("")) == label
+    assert verdicts.Check("", rule, verdicts.mean(values)).label == label
 
 
-def test_one_seed_decides_nothing_however_many_models_it_has(monkeypatch):
-    claim = transfer_claims.PAPER.claims["lin-copies"]
-    assert claim.verdict(claim.estimate("")) == "replicates"
-    done = [name for name in study.finished() if name.endswith("seed11")]
-    monkeypatch.setattr(study, "finished", lambda: done)
-    assert claim.verdict(claim.estimate("")) == "too few runs"  # though it has three models
+def test_a_finding_is_as_weak_as_its_weakest_check():
+    rules = ["mean > 7", "each > 9.5", "mean > 8", "mean > 13"]
+    checks_ = [verdicts.Check("", rule, verdicts.mean([9, 10, 11])) for rule in rules]
+    found = [verdicts.weakest(checks_[:n] + checks_[:1]) for n in (1, 2, 3, 4)]
+    assert found == ["holds", "holds in some models", "undecided", "does not hold here"]
+
+
+@pytest.mark.parametrize(("missing", "speed_up", "seeds"), [("", 4, 15), ("own-free-seed40", 2, 5)])
+def test_the_later_seeds_decide_alone_once_all_are_made(missing, speed_up, seeds, monkeypatch):
+    def result(name):
+        steps = 400 if "from" not in name else 100 if int(name[-2:]) > 25 else 200
+        return dict(log=dict(step=[0, steps], loss=[1, 0]), levels=dict(chance=1, ideal=0))
+
+    monkeypatch.setattr(study, "made", lambda name: name != missing)
+    monkeypatch.setattr(study, "result", result)
+    [check] = findings.FINDINGS["right-parent-helps"].checks()
+    assert (2**check.found.value, check.found.runs) == pytest.approx((speed_up, seeds))
+    [check] = findings.FINDINGS["graft-is-fast"].checks()
+    assert check.found.runs == 5
 
 
 @pytest.mark.parametrize("damage", ["missing", "cut short", "NaN"])
 def test_a_damaged_result_is_refused_before_any_page_is_written(damage, monkeypatch):
-    text = (study.RESULTS / "lin-seed12.json").read_text()
-    Path("finished.txt").write_text("lin-seed12\n")
-    if damage != "missing":
-        nan = re.sub(r'("median_error":)[^,]+', r"\1NaN", text)
-        Path("lin-seed12.json").write_text(nan if damage == "NaN" else text[:999])
-    monkeypatch.setattr(study, "RESULTS", Path())
-    monkeypatch.setattr(claims, "ROOT", Path("nowhere"))
+    shutil.copytree(study.RESULTS, "results")
+    text = (path := Path("results/own-lin-seed22.json")).read_text()
+    path.write_text(re.sub(r'("median_error":)[^,]+', r"\1NaN", text) if damage == "NaN" else "{")
+    if damage == "missing":
+        path.unlink()
+    monkeypatch.setattr(study, "RESULTS", Path("results"))
+    monkeypatch.setattr(Path, "write_text", lambda *_: pytest.fail("it wrote a page"))
     study.result.cache_clear()
-    assert "lin-seed12.json" in refusal(claims.main, [])
+    assert path.name in refusal(claims.main, [])
 
 
-def test_the_list_of_finished_runs_is_that_of_the_results():
-    assert sorted(study.finished()) == sorted(path.stem for path in study.RESULTS.glob("*.json"))
-    assert set(study.finished()) <= {*curricula.RUNS, *task_transfer.RUNS}
+def test_every_result_is_of_a_planned_run_and_every_source_ran_to_its_end():
+    for path in study.RESULTS.iterdir():
+        assert path.stem in curricula.RUNS | task_transfer.RUNS
+        if re.match("own-(diag|free|lin)-", path.stem):
+            assert study.result(path.stem)["step"] == 1024 * 128
 
 
-def test_the_hard_cases_interval_widens_when_one_pair_has_all_the_errors():
-    def runs(errors):
-        counts = dict(errors=[[9] * 20 + [n] for n in errors], answers=[[10] * 21] * 3)
-        return [dict(hard=counts, settings=dict(task=dict(curriculum="10-10-4")))] * 3
+def test_the_hard_cases_interval_widens_when_one_pair_has_all_the_errors(monkeypatch):
+    def fewer_than(errors):
+        def seeds(*vanilla):
+            counts = dict(errors=[[9] * 20 + [n * len(vanilla)] for n in errors])
+            counts["answers"] = [[10] * 21] * 3
+            return [dict(hard=counts, settings=dict(task=dict(curriculum="10-10-4")))] * 3
 
-    even, lumped = (
-        curricula_claims.less_vanilla(runs([0, 0, 0]), runs(errors), curricula_claims.last_block)
-        for errors in ([2, 2, 2], [6, 0, 0])
-    )
+        monkeypatch.setattr(curricula, "seeds", seeds)
+        return next(findings.FINDINGS["fewer-hard-errors"].checks()).found
+
+    even, lumped = fewer_than([2, 2, 2]), fewer_than([6, 0, 0])
     assert [even.value, lumped.value] == pytest.approx([-0.2, -0.2])
     assert even.interval[1] < 0 < lumped.interval[1]
 
@@ -3051,10 +3050,10 @@ def test_the_hard_cases_interval_widens_when_one_pair_has_all_the_errors():
 @pytest.mark.parametrize(
     ("name", "zero_shot", "errors", "label"),
     [
-        ("long-block-recovers", 1.0, 0, "replicates"),
-        ("long-block-recovers", 0.1, 0, "does not replicate here"),  # it has only one strategy
-        ("vanilla-levels-off", 0, 200, "replicates"),
-        ("vanilla-levels-off", 0, 1, "does not replicate here"),  # level, but with no failure
+        ("long-block-recovers", 1.0, 0, "holds"),
+        ("long-block-recovers", 0.1, 0, "does not hold here"),  # it has only one strategy
+        ("vanilla-levels-off", 0, 200, "holds"),
+        ("vanilla-levels-off", 0, 1, "does not hold here"),  # level, but with no failure
     ],
 )
 def test_a_rule_is_not_met_without_the_papers_effect(name, zero_shot, errors, label, monkeypatch):
@@ -3063,36 +3062,32 @@ def test_a_rule_is_not_met_without_the_papers_effect(name, zero_shot, errors, la
         mismatch=dict(model=[0.0] * 23 + [0.5]),
         hard=dict(errors=[[errors] * 24], answers=[[1000] * 24]),
     )
-    monkeypatch.setattr(curricula_claims, "seeds", lambda *_: [run] * 3)
-    claim = curricula_claims.PAPER.claims[name]
-    assert claim.verdict(claim.estimate("")) == label
+    monkeypatch.setattr(curricula, "seeds", lambda *_: [run] * 3)
+    assert next(findings.FINDINGS[name].checks()).label == label
 
 
 @pytest.mark.parametrize("page", claims.PAGES)
-def test_a_page_agrees_with_the_results(page):
+def test_a_page_agrees_with_the_results(page, monkeypatch):
     text = (ROOT / page).read_text("utf-8")
-    assert "<!-- end -->" in text
     assert claims.rewritten(page) == text, "run python experiments/claims.py"
+    monkeypatch.setattr(claims, "label", lambda name: "something else")
+    assert not re.search(r"\*\*(holds|does not|undecided)", claims.rewritten(page), re.I)
 
 
 @as_shipped
-@pytest.mark.parametrize("name", [*curricula.CURRICULA, curricula.VANILLA])
 @slow
-def test_the_results_are_those_of_the_shipped_models_and_the_default_recipe(name):
-    run, kept = train.read(study.RESULTS / f"{name}-seed1.pt"), curricula_claims.seeds("", name)[0]
-    assert run.recipe == train.start(run.task, seed=1).recipe
-    batch = train.held_out(run.task, 200, "mismatch" if run.task.m else "test")
-    found = train.evaluate(run.model, run.task, batch)["accuracy_by_shot"]
-    assert found == pytest.approx(kept.get("mismatch", kept["test"])["model"], abs=0.14)
+@pytest.mark.parametrize("name", [*curricula.CURRICULA, curricula.VANILLA])
+def test_a_shipped_modexp_model_is_the_one_that_was_measured(name):
+    run, kept = train.read(ROOT / f"pretrained/modexp-{name}.pt"), curricula.seeds(name, arm="four")
+    found = train.evaluate(run.model, run.task, train.held_out(run.task, 2000))
+    assert found["accuracy_by_shot"] == pytest.approx(kept[0]["test"]["model"], abs=2e-3)
+    assert run.step == kept[0]["step"]
 
 
 @slow
 @pytest.mark.parametrize(
     ("script", "runs"),
-    [
-        (curricula, "4-4-16-seed1 p83-10-*"),
-        (task_transfer, "[!ps]*-seed11 paper-graft-* scale1*11"),
-    ],
+    [(curricula, "deep-4-4-16-seed1 shallow-0-*1 p83-10-*"), (task_transfer, "*-seed[12]1")],
 )
 def test_a_study_makes_results_like_the_shipped_ones(script, runs, run_cheaply, monkeypatch):
     monkeypatch.setattr(study, "RESULTS", Path("results"))
@@ -3103,28 +3098,28 @@ def test_a_study_makes_results_like_the_shipped_ones(script, runs, run_cheaply, 
     assert len(paths) > 1
     for path in paths:
         made, shipped = (json.loads(p.read_text()) for p in (path, ROOT / "experiments" / path))
-        assert made.keys() - {"interchange"} == shipped.keys() - {"interchange", "swaps"}
+        assert made.keys() == shipped.keys()
+        shipped["settings"]["model"].pop("nearby", None)
         for part in ("task", "model"):
             assert made["settings"][part].items() >= shipped["settings"][part].items()
-    assert sorted(study.finished()) == sorted(path.stem for path in paths)
     assert "none of the runs" in refusal(script.main, ["5-5-14*"])
 
 
 @slow
 def test_every_figure_of_the_results_draws_and_is_on_a_page():
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    text, figures = "".join(page.read_text("utf-8") for page in pages), claims.figures()
-    assert {*figures} == {path.stem for path in ROOT.glob("docs/figures/*")}
-    for name, rows in figures.items():
-        plots.figure(rows)
+    text = "".join(page.read_text("utf-8") for page in pages)
+    assert {*claims.FIGURES} == {path.stem for path in ROOT.glob("docs/figures/*")}
+    for name, make in claims.FIGURES.items():
+        plots.figure([make()])
         assert f"figures/{name}.png" in text
 
 
 def test_a_run_is_timed_between_its_evaluations():
     run = dict(log=dict(step=[0, 100, 200, 300], loss=[2.0, 1.0, 0.6, 0.9]))
-    found = [transfer_claims.updates_to(run, goal) for goal in (1.0, 0.9, 0.5, 3)]
+    found = [task_transfer.updates_to(run, goal) for goal in (1.0, 0.9, 0.5, 3)]
     assert found == pytest.approx([100, 125, 300, 1])
-    assert verdicts.ratio([800, 400, 7], [100, 100]).value == pytest.approx(2.5)
+    assert verdicts.ratio([800, 400], [100, 100]).value == pytest.approx(2.5)
 
 
 def test_a_mix_of_markov_chains_scores_each_sequence_at_its_own_query():
@@ -3150,12 +3145,11 @@ def test_a_mix_of_regressions_keeps_each_answer_with_its_examples():
     assert linear.sum() == pytest.approx(200, abs=40)
 
 
-def test_the_formulas_have_the_losses_that_algebra_gives():
-    """One gradient step of the best size leaves (d + 1) / (N + d + 1) of the loss."""
+def test_the_formula_finds_its_own_factor_and_nothing_of_a_linear_function():
     batch = train.held_out(Regression(), 20_000)
-    y, found = batch.y.flatten(), task_transfer.formulas(batch)
-    losses = [float((answer - y).square().mean() / y.square().mean()) for answer in found.values()]
-    assert losses == pytest.approx([1, 4 / 24, 0], abs=0.01)
+    assert task_transfer.formula(batch).square().mean() < 0.01 * batch.y.square().mean()
+    own = 0.3 * batch.x[:, 1::2, 0].sum(1) * batch.x[:, -1].norm(dim=1) ** 2
+    torch.testing.assert_close(task_transfer.formula(replace(batch, y=own)), own)
 
 
 @posix

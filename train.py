@@ -517,7 +517,7 @@ def check_start(run: Run, typed: dict[str, Any], anyway: bool) -> None:
     task, recipe, config = run.task, run.recipe, run.model.config
     with cli.advice("--init fixes the model, so drop that flag", UserError):
         require_same(asdict(config), cli.pick(typed, Config))
-    if not config.standard and (odd := typed.keys() & {"width", "nearby", "smear", "qk_norm"}):
+    if not config.standard and (odd := typed.keys() & {"width", "smear", "qk_norm"}):
         raise UserError(f"a onehot model has no {cli.option(min(odd))}: add --arch standard")
     weights = dict(run.model.named_parameters())
     frozen = checks.matching(recipe.freeze, weights)
@@ -686,8 +686,11 @@ def described(data: dict[str, Any]) -> Run:
         task = task_class(stored["task"]["name"])(
             **{k: v for k, v in stored["task"].items() if k != "name"}
         )
-        config, recipe = Config(**stored["model"]), Recipe(**stored["recipe"])
-        run = Run(untrained(config).eval(), task, recipe, stored["source"], data.get("origin", {}))
+        sizes, origin = dict(stored["model"]), dict(data.get("origin", {}))
+        if nearby := sizes.pop("nearby", 0):  # an older file's setting, of the initial weights only
+            origin["nearby"] = nearby
+        config, recipe = Config(**sizes), Recipe(**stored["recipe"])
+        run = Run(untrained(config).eval(), task, recipe, stored["source"], origin)
     run.preset = data.get("preset") or data.get("defaults", {}).get("preset", "")
     run.step, run.reached = data["step"], data.get("reached", 0)
     run.seconds, run.moments = resume.get("seconds", 0.0), resume.get("moments", [])

@@ -1,15 +1,297 @@
-"""Train and measure the runs of Transfer that have no results yet.
+"""The runs of Transfer: how each is trained, what is measured, and how to read the results.
 
-python experiments/task_transfer.py                   # all of them
-python experiments/task_transfer.py "own-*-seed21"    # some, so that cores can share them
+python experiments/task_transfer.py                   # make every run that has no results yet
+python experiments/task_transfer.py "own-*-seed21"    # or some, so that cores can share them
 """
 
+import copy
+import math
 import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from experiments.transfer_paper.runs import main
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.random import Generator
+from torch import Tensor
+
+import probe
+import train
+import transfer
+from experiments import study
+from experiments.study import Result
+from model import Transformer
+from nanoicl.checks import in_random_order
+from nanoicl.cli import flag, script
+from tasks import Array, Batch, Markov, Regression, Task
+from train import Run
+
+DIAG, FREE, THREE = Markov(n=2), Markov(n=2, parents="free"), Markov(n=3)
+LIN, QUAD, CUBE = (Regression(link) for link in ("lin", "quad", "cube"))
+SHARES = (0.4, 0.5, 0.7)  # of the way from chance to the ideal loss, at which a run is timed
+SIZE = 10_000  # sequences that score a measure. A regression's loss takes several such sets.
+
+
+@dataclass
+class Mixed(Task):
+    """Trains on the easy task and the hard one together, half and half. Tests on the hard one."""
+
+    family: str = flag(
+        "markov", "2-grams and 3-grams, or lin and quad", choices="markov regression"
+    )
+
+    @property
+    def pair(self) -> tuple[Task, Task]:
+        return (DIAG, THREE) if self.family == "markov" else (LIN, QUAD)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.pair[1].shape
+
+    def preset(self, name: str) -> dict[str, Any]:
+        return self.pair[1].preset(name)
+
+    def loss(self, output: Tensor, target: Tensor) -> Tensor:
+        return self.pair[1].loss(output, target)
+
+    @in_random_order
+    def sample(self, rng: Generator, batch_size: int, split: str = "train") -> Batch:
+        if split != "train":
+            return self.pair[1].sample(rng, batch_size)
+        easy, hard = (task.sample(rng, batch_size) for task in self.pair)
+        # A 2-gram asks one position sooner. Pad it, and give the other's answer a target of
+        # zeros, which costs no loss. So each task looks just as it does alone.
+        at = torch.cat([easy.at, hard.at]).unique()
+        x, y = hard.x.clone(), hard.target * (at == hard.at)[:, None]
+        rows = torch.tensor(rng.random(batch_size) < 0.5)
+        x[rows, : easy.x.shape[1]] = easy.x[rows]
+        y[rows] = easy.target[rows] * (at == easy.at)[:, None]
+        return Batch(x, y, at, torch.ones(len(at)) / len(at))
+
+
+# The runs ----------------------------------------------------------------------------------------
+
+
+@dataclass
+class Kind:
+    task: Task
+    seeds: Sequence[int]  # those whose results are kept. A source is trained when it is needed.
+    settings: dict[str, Any]
+    source: str = ""  # the kind of run that it is fine-tuned from
+    stop_from: float = math.inf  # the seeds from this one on stop after their last timing
+    reset: str | None = None  # graft the task's parents into the source, and redraw these weights
+
+
+FIRST, LATER, QUICK = range(21, 26), range(26, 41), range(11, 21)  # no tuning used these seeds
+TWENTY, SECOND = [*FIRST, *LATER], "blocks.1.*,unembed"
+PAPER: dict[str, Any] = dict(preset="paper", eval_every=512)
+FINE, SHORT = PAPER | dict(eval_every=32), PAPER | dict(steps=6400)  # 50 of the paper's steps
+ONLY_OV = SHORT | dict(freeze=f"blocks.0.attn.[QK],{SECOND}")
+KINDS = {
+    # On the paper's own settings. A 3-gram's 262,144 updates cost too much, so it stops early.
+    "own-diag": Kind(DIAG, TWENTY, PAPER),
+    "own-free": Kind(FREE, TWENTY, PAPER),
+    "own-three": Kind(THREE, TWENTY, PAPER, stop_from=0),
+    "own-three-from-diag": Kind(THREE, TWENTY, PAPER, "own-diag", stop_from=0),
+    "own-three-from-free": Kind(THREE, TWENTY, PAPER, "own-free", stop_from=0),
+    "own-graft": Kind(THREE, FIRST, FINE, "own-free", stop_from=0, reset=""),
+    "own-graft-random": Kind(THREE, FIRST, FINE, "own-free", stop_from=0, reset=SECOND),
+    "own-frozen": Kind(THREE, FIRST, ONLY_OV, "own-free", reset=""),
+    "own-frozen-random": Kind(THREE, FIRST, ONLY_OV, "own-free", reset=SECOND),
+    "own-unfrozen": Kind(THREE, FIRST, SHORT, "own-free", reset=""),
+    "own-lin": Kind(LIN, FIRST[:3], PAPER),
+    "own-quad": Kind(QUAD, FIRST[:3], PAPER),
+    "own-cube": Kind(CUBE, FIRST[:3], PAPER),
+    "own-quad-from-lin": Kind(QUAD, FIRST[:3], PAPER, "own-lin"),
+    "own-cube-from-lin": Kind(CUBE, FIRST[:3], PAPER, "own-lin"),
+    # With the quick recipe, for the findings that those leave untested.
+    "diag": Kind(DIAG, [], {}),
+    "free": Kind(FREE, [], {}),
+    "half": Kind(Markov(n=2, parents="free", keep=0.5), [], {}),
+    "three": Kind(THREE, QUICK, {}, stop_from=16),
+    "three-from-diag": Kind(THREE, QUICK, {}, "diag", stop_from=16),
+    "three-from-free": Kind(THREE, QUICK, {}, "free", stop_from=16),
+    "three-from-half": Kind(THREE, QUICK[:3], {}, "half"),
+    "mixed-markov": Kind(Mixed("markov"), QUICK[:3], dict(steps=24_000)),
+    "lin": Kind(LIN, [], {}),
+    "quad-from-lin": Kind(QUAD, QUICK[:3], {}, "lin"),
+    "mixed-regression": Kind(Mixed("regression"), QUICK[:3], dict(steps=24_000)),
+}
+RUNS = {f"{name}-seed{seed}": (name, seed) for name, kind in KINDS.items() for seed in kind.seeds}
+DRAWN = [f"own-{name}-seed21" for name in ("free", "lin", "quad", "quad-from-lin")]  # their QK
+
+
+def tested_on(task: Task) -> Task:
+    return task.pair[1] if isinstance(task, Mixed) else task
+
+
+def source(name: str, seed: int, runs: Path) -> Run:
+    """Once it is finished it is only read, so that several processes can start from it."""
+    path = runs / f"{name}-seed{seed}" / "ckpt.pt"
+    if path.exists() and (run := train.read(path)).finished:
+        return run
+    return trained(name, seed, runs)
+
+
+def trained(name: str, seed: int, runs: Path) -> Run:
+    kind, out = KINDS[name], runs / f"{name}-seed{seed}"
+    task, init = tested_on(kind.task), source(kind.source, seed, runs) if kind.source else None
+    if init and kind.reset is not None:
+        init = transfer.graft(init, task, reset=kind.reset)
+    size, every = (500, 100) if isinstance(task, Markov) else (2000, 200)
+    settings: dict[str, Any] = dict(eval_size=size, eval_every=every) | kind.settings
+    if seed >= kind.stop_from:  # the learning rate still follows the whole run's schedule
+        chance, ideal = train.baselines(task, train.held_out(task, size)).values()
+        goal = f"loss={chance - max(SHARES) * (chance - ideal) - 0.001:.3f}"
+        settings |= dict(train_goal=goal, stop_at_goal=True)
+    return train.fit(kind.task, init=init, seed=seed, out=out, resume=True, **settings)
+
+
+# What is measured --------------------------------------------------------------------------------
+
+
+def first_layer(run: Run, test: Batch) -> Result:
+    """Is the other head idle? And is the output Eq. 3.1, with the true parents or wrong ones?"""
+    task, found = run.task, {}
+    spare = int(transfer.parent_attention(run.model, task).argmin())
+    intact = train.evaluate(run.model, task, test)["loss"]
+    for name, mean in dict(silenced=False, averaged=True).items():
+        hook = probe.without_head(0, spare, mean)
+        found[name] = train.evaluate(run.model, task, test, hook)["loss"] - intact
+    for name, graph in dict(true=task, wrong=DIAG).items():
+        output = train.predict(transfer.graft(run, graph).model, test.x, test.at)
+        found[f"{name}_graft"] = dict(median=task.metrics(output, test)["cosine"].median())
+    return found
+
+
+def second_layer(run: Run, test: Batch) -> Result:
+    """What the run changed in the composed circuit, and the loss if its second layer is undone."""
+
+    def match(model: Transformer, task: Task) -> Tensor:
+        scores = probe.induction(model, task, train.held_out(task, 256))["match"][0].mean(0)
+        return (scores - scores.mean(1, keepdim=True)).flatten()
+
+    start, undone = next(transfer.snapshots(run)).model, copy.deepcopy(run.model)
+    undone.blocks[1], undone.unembed = start.blocks[1], start.unembed
+    without, intact = (train.evaluate(m, THREE, test)["loss"] for m in (undone, run.model))
+    before = match(start, FREE if run.origin.get("parents") == "free" else DIAG)
+    cosine = F.cosine_similarity(before, match(run.model, THREE), 0)
+    return dict(match_cosine=cosine, undone=without - intact)
+
+
+def explained(features: Tensor, y: Tensor) -> Tensor:
+    """The best linear function of (B, F) features, fitted on the first half of the rows."""
+    half, features = len(y) // 2, features.double()
+    weights = torch.linalg.lstsq(features[:half], y[:half, None].double(), driver="gelsd").solution
+    return (features @ weights)[:, 0].float()
+
+
+def formula(batch: Batch) -> Tensor:
+    """(B,): c mean(y) |x|^2 with the best c. It never pairs an example's x with its y."""
+    value = batch.x[:, 1::2, 0].mean(1) * batch.x[:, -1].square().sum(1)
+    return explained(value[:, None], batch.y.flatten())
+
+
+def regression(run: Run, task: Task) -> Result:
+    model, rng, errors, sizes = run.model, np.random.default_rng(1), [], []
+    for _ in range(20 if task == CUBE else 4):  # a few huge y's rule the cube's mean
+        test = task.sample(rng, SIZE)
+        output, y = train.predict(model, test.x, test.at).flatten(), test.y.flatten()
+        errors.append((output - y).square().mean())
+        sizes.append(y.square().mean())
+
+    def apart(a: Tensor, b: Tensor) -> Tensor:
+        """The squared distance over E[y^2], on the rows that nothing was fitted to."""
+        return (a - b)[len(y) // 2 :].square().mean() / y[len(y) // 2 :].square().mean()
+
+    seen = probe.activations(model, test.x, ["pattern", "z", "resid"], test.at)
+    read = dict(gathered=seen[1, "z"][:, 0, 0], before=seen[0, "resid"][:, 0])
+    scores = seen[1, "pattern"][:, 0, 0, 1::2].clamp(1e-30).log()  # of the y's
+    alike = torch.einsum("bnd,bd->bn", test.x[:, :-1:2], test.x[:, -1])
+    centred = [(v - v.mean(1, keepdim=True)).flatten() for v in (scores, alike, test.x[:, 1::2, 0])]
+    drift = transfer.drift(run)
+    return dict(
+        errors=errors,
+        sizes=sizes,
+        median_error=(output - y).square().median(),
+        formula=dict(loss=apart(formula(test), y), apart=apart(formula(test), output)),
+        scores_follow=torch.corrcoef(torch.stack(centred))[0, 1:],  # x_i . x, and then y_i
+        read={name: apart(explained(value, y), y) for name, value in read.items()},
+        copying_entry=transfer.position_block(model, 41)[0].diagonal(-1)[::2].mean(),
+        norm=[[row[key] for row in drift] for key in ("step", "layer 1 FFN norm over random")],
+    )
+
+
+def make(name: str, runs: Path) -> Result:
+    run = trained(*RUNS[name], runs)
+    task = tested_on(run.task)
+    test = train.held_out(task, SIZE if isinstance(task, Markov) else 256)
+    found: Result = dict(settings=run.settings(), step=run.step)
+    found["log"] = {key: np.array([row[key] for row in run.rows]) for key in ("step", "loss")}
+    found["levels"] = train.baselines(task, train.held_out(task, run.recipe.eval_size))
+    with torch.no_grad():
+        found["final"] = train.evaluate(run.model, task, test) | train.baselines(task, test)
+        if name in DRAWN:
+            found["QK"] = transfer.position_block(run.model, test.x.shape[1])
+        if isinstance(task, Regression):
+            found |= regression(run, task)
+        elif task == FREE:
+            found |= first_layer(run, test.take(slice(SIZE // 5)))
+        elif name.startswith("own-three"):
+            found |= second_layer(run, test.take(slice(SIZE // 5)))
+    return found
+
+
+# Reading the results -----------------------------------------------------------------------------
+
+
+def later_seeds_count() -> bool:
+    """They enter no verdict until all are made, so that we cannot stop at an answer we like."""
+    return all(study.made(name) for name, (_, seed) in RUNS.items() if seed in LATER)
+
+
+def seeds(*kinds: str, among: Sequence[int] = ()) -> list[Result]:
+    among = among or [*QUICK, *(TWENTY if later_seeds_count() else FIRST)]
+    return [study.result(f"{k}-seed{s}") for k in kinds for s in KINDS[k].seeds if s in among]
+
+
+def updates_to(run: Result, goal: float) -> float:
+    """If it never reaches this loss, it counts as getting there at its end."""
+    steps, losses = run["log"]["step"], run["log"]["loss"]
+    log = [dict(step=step, loss=loss) for step, loss in zip(steps, losses, strict=True)]
+    return min(max(transfer.updates_to(log, loss=goal), 1), steps[-1])
+
+
+def updates(kind: str, among: Sequence[int] = ()) -> Array:
+    """For each seed, the geometric mean of the updates to each of the SHARES."""
+    runs = seeds(kind, among=among)
+    chance, ideal = runs[0]["levels"].values()
+    goals = [chance - share * (chance - ideal) for share in SHARES]
+    return np.exp(np.log([[updates_to(run, goal) for goal in goals] for run in runs]).mean(1))
+
+
+def gap(run: Result) -> float:
+    return run["final"]["loss"] - run["final"]["ideal_loss"]
+
+
+def on_parent(run: Result, k: int = 0) -> float:
+    """The share of the first layer's attention that a parent gets, from its best head."""
+    return max(head[k] for head in run["final"]["parent_attention"])
+
+
+def relative_loss(run: Result) -> float:
+    return sum(run["errors"]) / sum(run["sizes"])
+
+
+@script
+def main(argv: list[str]) -> None:
+    study.fill(argv, RUNS, make)
+
 
 if __name__ == "__main__":
     main()

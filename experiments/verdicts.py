@@ -1,12 +1,11 @@
 """From numbers to verdicts: 95% intervals, and four labels. docs/scorecard.md explains them."""
 
-from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from experiments.study import NoRuns
+HOLDS, SOME, FAILS, UNDECIDED = "holds", "holds in some models", "does not hold here", "undecided"
 
 
 def t_quantile(freedom: float, level: float = 0.975) -> float:
@@ -58,9 +57,7 @@ def mean(values: Any, style: str = ".2f") -> Estimate:
 
 
 def paired(ours: Any, null: Any, *, style: str = ".2f") -> Estimate:
-    """The difference of two measures, within each model or seed that both have."""
-    count = min(len(ours), len(null))
-    ours, null = ours[:count], null[:count]
+    """The difference of two measures, within each model or seed."""
     return replace(mean(np.subtract(ours, null)), each=(mean(ours, style) - mean(null, style)).each)
 
 
@@ -71,8 +68,6 @@ def ratio(slow: Any, fast: Any) -> Estimate:
 
 def slope(groups: dict[float, Any]) -> Estimate:
     """Of the least-squares line through the groups' means, each with its own spread."""
-    if len(groups) < 2:
-        raise NoRuns
     x, means = np.array(list(groups)), list(map(mean, groups.values()))
     pairs = list(zip((x - x.mean()) / (len(x) * x.var()), means, strict=True))
     errors = [(w * w * variance, n) for w, each in pairs for variance, n in each.errors]
@@ -81,45 +76,36 @@ def slope(groups: dict[float, Any]) -> Estimate:
 
 
 @dataclass
-class Claim:
-    """One thing that a paper says, and the one statistic that decides it."""
+class Check:
+    """One statistic, and the rule that decides it."""
 
-    measure: Callable[[str], Estimate]  # of an arm. Its docstring has the claim, then the method.
-    where: str  # in the paper
+    what: str  # the statistic, in words
     rule: str  # "each > 0.9" is about every model, "mean < 0" about a comparison or a trend
-    paper: str = ""  # the paper's own number
-    unit: str = ""  # what our number is, in a few words
+    found: Estimate
     changed: str = ""  # how it was changed after its first data had been seen
-    arms: tuple[str, ...] = ()  # if only these have the runs that it needs
 
     def __post_init__(self) -> None:
-        self.name = self.measure.__name__.replace("_", "-")
-        says, _, method = (self.measure.__doc__ or "").partition("\n")
-        self.says, self.method = says, " ".join(method.split())
         self.about, self.side, bound = self.rule.split()
         self.ratio = bound.endswith("x")  # then the statistic is its base-2 logarithm
         self.bound = np.log2(float(bound[:-1])) if self.ratio else float(bound)
 
-    def estimate(self, arm: str) -> Estimate:
-        try:
-            return self.measure(arm)
-        except NoRuns:
-            return Estimate(np.nan)
-
     def meets(self, value: float) -> bool:
         return value > self.bound if self.side == ">" else value < self.bound
 
-    def verdict(self, found: Estimate) -> str:
-        if found.runs < 3:
-            return "too few runs"
-        if self.about == "each":
-            count = sum(map(self.meets, found.values))
-            if 0 < count < len(found.values):
-                return f"in some models ({count} of {len(found.values)})"
-        low, high = found.interval
+    @property
+    def meeting(self) -> int:
+        return sum(map(self.meets, self.found.values))
+
+    @property
+    def label(self) -> str:
+        low, high = self.found.interval
+        if self.found.runs < 3:
+            return UNDECIDED
+        if self.about == "each" and 0 < self.meeting < len(self.found.values):
+            return SOME
         if low <= self.bound <= high:
-            return "too few runs"
-        return "replicates" if self.meets(found.value) else "does not replicate here"
+            return UNDECIDED
+        return HOLDS if self.meets(self.found.value) else FAILS
 
     def number(self, value: float) -> str:
         shown = 2 ** min(value, 99) if self.ratio else value
@@ -127,17 +113,6 @@ class Claim:
         return format(shown, ".3f" if abs(shown) < 0.1 else digits) + "x" * self.ratio
 
 
-@dataclass
-class Paper:
-    arms: dict[str, str]  # the prefix of an arm's runs, and its name. The first arm decides.
-    questions: dict[str, list[str]]  # each with the names of its claims, of which the first leads
-    runs: Collection[str]  # all that are planned
-    claims: dict[str, Claim] = field(default_factory=dict)
-
-    def claim(self, *words: Any, **more: Any) -> Callable:
-        def add(measure: Callable) -> Callable:
-            claim = Claim(measure, *words, **more)
-            self.claims[claim.name] = claim
-            return measure
-
-        return add
+def weakest(checks: list[Check]) -> str:
+    """The label of a finding, which holds only if all its checks do."""
+    return min((check.label for check in checks), key=[FAILS, UNDECIDED, SOME, HOLDS].index)

@@ -18,7 +18,7 @@ from nanoicl.cli import UserError, option
 MAX_PARAMETERS = 200_000_000
 MAX_NUMBERS = 500_000_000  # in a batch, the evaluation set, or the activations of an analysis
 RANGES = dict(layers=(1, 128), heads=(1, 128), width=(0, 4096), mlp=(0, 64), init_scale=(1e-6, 100))
-RANGES |= dict(nearby=(0, 100), qk_norm=(0, 100))
+RANGES |= dict(qk_norm=(0, 100))
 
 
 def check_numbers(count: int, flags: str) -> None:

@@ -21,6 +21,7 @@ RUNS = {
     "markov": "--answers all --context 5",
     "regression": "--task regression --examples 4 --pool 3",
     "modexp": f"{MODEXP} --curriculum 3-3-2 --width 8 --layers 2",
+    "nearby": f"{MODEXP} --curriculum 3-3-2 --width 8 --layers 2 --nearby 2",
     "markov-tuned": "--n 3 --context 5 --init markov.pt",
     "modexp-tuned": f"{MODEXP} --curriculum 0-0-8 --init modexp.pt",
 }

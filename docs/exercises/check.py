@@ -216,7 +216,7 @@ def test_ex13_pool_ideal():
 
 
 def test_ex14_the_head_that_carries_the_inner_value():
-    run = pretrained("modexp-11-11-2")
+    run = pretrained("modexp-10-10-4")
     fit, test = train.held_out(run.task, 1500, "train"), train.held_out(run.task, 300)
     z, wanted = torch.ones(1, 2, 5, 3), torch.ones(1, 2, 5, 3)
     wanted[0, 1, 3] = 0
@@ -227,10 +227,11 @@ def test_ex14_the_head_that_carries_the_inner_value():
     scores = {}
     for head in np.ndindex(3, 2):
         scores[head] = float(yours.inner_without(run.model, fit, test, *head))
-        right = train.evaluate(run.model, run.task, test, yours.silence_at(*head, 44))["zero_shot"]
-        print(f"\nWithout {head}: inner {scores[head]:.2f}, zero-shot {right:.2f}", end="")
+        found = train.evaluate(run.model, run.task, test, yours.silence_at(*head, 44))
+        right = found["accuracy_by_shot"][22]
+        print(f"\nWithout {head}: inner {scores[head]:.2f}, accuracy {right:.2f}", end="")
     low, *others = sorted(scores.values())
-    assert 0.2 < low < 0.4 and 0.6 < min(others) < max(others) < 0.95, "one head should stand out"
+    assert 0.3 < low < 0.5 < min(others) < max(others) < 0.98, "one head should stand out"
 
 
 def test_ex15_a_real_language_model():

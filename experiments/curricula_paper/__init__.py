@@ -1,1 +1,0 @@
-"""The study of Curricula: its runs, its claims and its figures."""

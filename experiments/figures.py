@@ -1,0 +1,251 @@
+"""The figures of docs/figures, from the shipped results and models. Each is one row of panels."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import plots
+import probe
+import train
+from experiments import curricula as C
+from experiments import task_transfer as T
+from experiments.curricula import CURRICULA, LONG, SHORT, VANILLA
+from experiments.study import ROOT, Result, result
+from plots import Panel
+
+FIGURES: dict[str, Callable[[], list[Panel]]] = {}
+
+
+def figure(make: Callable[[], list[Panel]]) -> None:
+    FIGURES[make.__name__.replace("_", "-")] = make
+
+
+def lines(says: str, xlabel: str, ylabel: str, series: dict, **more: Any) -> Panel:
+    return dict(kind="lines", says=says, xlabel=xlabel, ylabel=ylabel, series=series, **more)
+
+
+def dots(says: str, xlabel: str, ylabel: str, xticks: list, series: dict, **more: Any) -> Panel:
+    return lines(says, xlabel, ylabel, series, xticks=xticks, span=2, **more) | dict(kind="dots")
+
+
+def held(curves: list[tuple]) -> list[tuple]:
+    """Keep each run at its last value, or the median would jump wherever a seed stops."""
+    end = max(x[-1] for x, _ in curves)
+    return [([*x, end], [*y, y[-1]]) for x, y in curves]
+
+
+# The shipped models ------------------------------------------------------------------------------
+
+
+@figure
+def in_context() -> list[Panel]:
+    run = train.read(ROOT / "pretrained/markov-n2-all.pt")
+    return plots.story(plots.curves({"the model": [run.rows]}))[0]
+
+
+@figure
+def induction() -> list[Panel]:
+    model, task = train.load(ROOT / "pretrained/markov-n2-all.pt")
+    batch = train.held_out(task, 256)
+    circuit = probe.induction(model, task, batch)
+    return plots.induction(train.mean_attention(model, batch.x), circuit)[0]
+
+
+@figure
+def compose() -> list[Panel]:
+    accuracy, read, follows = {}, {}, {}
+    for name, file in dict(curriculum="compose", vanilla="compose-0-0-12").items():
+        model, task = train.load(ROOT / f"pretrained/{file}.pt")
+        test = train.held_out(task, 1000)
+        fit = probe.fitting_set(task, 4000, test)
+        by_shot = train.evaluate(model, task, test)["accuracy_by_shot"]
+        accuracy[name] = by_shot[probe.block_starts(test)[-1] :]
+        both = probe.at_shots(fit, [8]), probe.at_shots(test, [8])
+        scores = probe.decode(model, *both, ["inner"], task.ingredients)["inner"]
+        read[name] = [each.mean() for key, each in scores.items() if key.startswith("layer")]
+        swapped = probe.interchange(model, task, fit, test, "inner", shot=8)
+        follows[name] = [each.mean() for each in swapped.values()]
+    read["ingredients (which f, and x)"] = [scores["ingredients"].mean()] * len(read[name])
+
+    def curves(says: str, xlabel: str, ylabel: str, values: dict) -> Panel:
+        series = {name: [(range(len(y)), y)] for name, y in values.items()}
+        return lines(says, xlabel, ylabel, series, limits=(0, 1.1))
+
+    says = "Does the answer follow a swapped f(x)?"
+    swap = plots.chart("", follows, says, "", "share of answers")
+    return [
+        curves("Can it answer with no example?", "examples of g(f(x)) seen", "accuracy", accuracy),
+        curves("Can a probe read f(x) at shot 8?", "after layer", "probe accuracy", read),
+        swap | dict(xticks=["learned directions", "random ones"], limits=(0, 1.1)),
+    ]
+
+
+# Transfer ----------------------------------------------------------------------------------------
+
+STARTS = {"scratch": "three", "from (2, diag)": "three-from-diag"}
+STARTS |= {"from (2, free)": "three-from-free"}
+TIMED = "updates to leave the plateau"
+
+
+def triangle(values: Any, says: str, unit: str = "attention score") -> Panel:
+    return plots.matrix("", np.where(np.tri(len(values)), values, np.nan), says, unit=unit)
+
+
+def loss(run: Result, over: float = 1, until: float = np.inf) -> tuple:
+    steps = np.array(run["log"]["step"])
+    return steps[steps <= until], np.divide(run["log"]["loss"], over)[steps <= until]
+
+
+@figure
+def parent_head() -> list[Panel]:
+    run, true = result("own-free-seed21"), train.causal_matrices(T.FREE.graph())[0]
+    head = run["QK"][np.argmax(run["final"]["parent_attention"])]
+    return [
+        triangle(true, "The true parents of (2, free)", "1 for a parent"),
+        triangle(head, "A trained head scores those same positions highest (seed 21)"),
+    ]
+
+
+@figure
+def three_grams() -> list[Panel]:
+    runs = {name: T.seeds(f"own-{kind}") for name, kind in STARTS.items()}
+    series = {name: held([loss(run, until=70_000) for run in each]) for name, each in runs.items()}
+    levels = dict(chance=runs["scratch"][0]["levels"]["chance_loss"])
+    says = "Most fine-tunes leave the plateau before scratch, but the seeds differ widely"
+    more = dict(levels=levels, limits=(0.87, 1.15), span=2)
+    return [lines(says, "updates", "loss on 3-grams", series, **more)]
+
+
+@figure
+def grafts() -> list[Panel]:
+    kinds = ["own-three-from-free", "own-graft-random", "own-graft"]
+    ticks = [
+        "no graft",
+        "a graft, under a\nrandom second layer",
+        "a graft, under its\nown second layer",
+    ]
+    series = {"a seed": [T.updates(kind, T.FIRST) for kind in kinds]}
+    says = "With the new parents grafted in, (2, free) learns the 3-gram far sooner"
+    return [dots(says, "", TIMED, ticks, series, log=True)]
+
+
+@figure
+def copying_head() -> list[Panel]:
+    says = {"lin": "Lin learns the copying head", "quad": "Quad from scratch does not"}
+    says |= {"quad-from-lin": "Quad from lin keeps it"}
+    return [triangle(result(f"own-{kind}-seed21")["QK"][0], says[kind]) for kind in says]
+
+
+@figure
+def regression() -> list[Panel]:
+    def panel(link: str, name: str) -> Panel:
+        chance = T.seeds(f"own-{link}")[0]["levels"]["chance_loss"]
+        kinds = {"from scratch": f"own-{link}", "after linear": f"own-{link}-from-lin"}
+        series = {key: [loss(run, chance) for run in T.seeds(kind)] for key, kind in kinds.items()}
+        says = f"{name} regression goes far better after linear regression"
+        return lines(says, "updates", "relative loss (1 for answering 0)", series, limits=(0, 1.2))
+
+    return [panel("quad", "Quadratic"), panel("cube", "Cubic")]
+
+
+@figure
+def mlp_norm() -> list[Panel]:
+    kinds = {"quad from scratch": "quad", "cube from scratch": "cube"}
+    kinds |= {"quad from lin": "quad-from-lin", "cube from lin": "cube-from-lin"}
+    norms = {name: [run["norm"] for run in T.seeds(f"own-{kind}")] for name, kind in kinds.items()}
+    says = "From scratch, the second MLP's norm stays put for cube, but not for quad"
+    return [lines(says, "updates", "norm over a random MLP's", norms, span=2)]
+
+
+@figure
+def tuned_baseline() -> list[Panel]:
+    series = {name: [T.updates(f"own-{kind}"), T.updates(kind)] for name, kind in STARTS.items()}
+    says = "With tuned settings, scratch leaves the plateau over ten times sooner"
+    return [dots(says, "", TIMED, ["the paper's settings", "our quick recipe"], series, log=True)]
+
+
+# Curricula ---------------------------------------------------------------------------------------
+
+GROUPS = {"short last block": SHORT, "vanilla": [VANILLA], "long last block": LONG}
+ALL, NAMES = [*CURRICULA, VANILLA], [*CURRICULA, "vanilla"]
+
+
+def by_curriculum(measure: Callable) -> dict[str, list]:
+    return {"a model": [list(map(measure, C.seeds(c))) for c in ALL]}
+
+
+@figure
+def zero_shot() -> list[Panel]:
+    def curves(c: str) -> list[tuple]:
+        return [(range(4), run["test"]["model"][C.first(run) :][:4]) for run in C.seeds(c)]
+
+    says = "After the subtasks, a model needs no example of b^(a^x)"
+    series = {"10-10-4": curves("10-10-4"), "vanilla": curves(VANILLA)}
+    return [lines(says, "examples of b^(a^x) seen", "accuracy", series, span=2)]
+
+
+@figure
+def hard_a() -> list[Panel]:
+    series = by_curriculum(lambda run: C.hard(run, 22).mean())
+    says = "When a = 30, vanilla makes few errors, and some curriculum models make more"
+    return [dots(says, "curriculum", "share wrong, in the last two shots", NAMES, series)]
+
+
+@figure
+def probes() -> list[Panel]:
+    def curves(curricula: list[str]) -> list[tuple]:
+        return [(range(8), C.by_layer(run)) for run in C.seeds(*curricula)]
+
+    series = {name: curves(group) for name, group in GROUPS.items()}
+    series["ingredients (x and a alone)"] = [([0, 7], [C.seeds()[0]["probes"]["x_and_a"]] * 2)]
+    says = "With a short last block, a probe reads a^x inside the model"
+    return [lines(says, "after layer", "probe accuracy", series, limits=(0, 1.05), span=2)]
+
+
+@figure
+def swaps() -> list[Panel]:
+    series = by_curriculum(lambda run: run["swap"]["learned"])
+    series["random directions"] = by_curriculum(lambda run: run["swap"]["random"])["a model"]
+    says = "With a short last block, the answer follows a swapped a^x"
+    more = dict(references=["random directions"], limits=(-0.05, 1.05))
+    return [dots(says, "curriculum", "share of answers that follow", NAMES, series, **more)]
+
+
+@figure
+def mismatch() -> list[Panel]:
+    def curves(c: str) -> list[tuple]:
+        after = [run["mismatch"]["model"][C.zero(run) :] for run in C.seeds(c)]
+        return [(range(len(each)), each) for each in after]
+
+    says = "After the wrong subtasks, 4-4-16 partly learns from the examples"
+    series = {c: curves(c) for c in ("4-4-16", "6-6-12", "8-8-8")}
+    return [lines(says, "examples of b^(a^x) seen", "accuracy", series, span=2)]
+
+
+@figure
+def order() -> list[Panel]:
+    def panel(c: str, says: str) -> Panel:
+        def curve(run: Result, shots: list[int]) -> tuple:
+            return run["log"]["step"], np.array(run["log"]["accuracy_by_shot"])[:, shots].min(1)
+
+        at = C.zero(C.seeds(c)[0])
+        parts = {"subtasks": [at // 2 - 1, at - 1], "zero-shot answer": [at], "last answer": [23]}
+        series = {k: held([curve(run, shots) for run in C.seeds(c)]) for k, shots in parts.items()}
+        return lines(f"{c} learns {says} first", "updates", "accuracy", series)
+
+    return [panel("10-10-4", "the subtasks"), panel("4-4-16", "its last answer")]
+
+
+@figure
+def depth() -> list[Panel]:
+    series = {
+        name: [
+            list(map(C.decoded, C.seeds(*group, arm=arm))) for arm in ("shallow", "four", "deep")
+        ]
+        for name, group in GROUPS.items()
+    }
+    says = "With three layers, a probe reads a^x well in few models"
+    more = dict(levels={"x and a alone": C.seeds()[0]["probes"]["x_and_a"]}, limits=(0, 1.05))
+    ticks = ["3", "4 (the default)", "8 (the paper's depth)"]
+    return [dots(says, "layers", "the best layer's probe accuracy", ticks, series, **more)]

@@ -1,1 +1,0 @@
-"""The study of Transfer: its runs, its claims and its figures."""
