@@ -31,7 +31,7 @@ SIZE, FIT = 2000, 8000  # sequences that score a measure, and that fit a probe
 RUNS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {}
 THREE = dict(layers=3, squared_relu=True)
 for c in [*CURRICULA, VANILLA]:
-    for seed in range(1, 6 if c in ("10-10-4", VANILLA) else 4):  # the paper's depth
+    for seed in range(1, 6 if c in ("10-10-4", "4-4-16", VANILLA) else 4):  # the paper's depth
         deep = dict(layers=8, steps=16_000, stop_at_goal=c != VANILLA, seed=seed)
         RUNS[f"deep-{c}-seed{seed}"] = dict(curriculum=c), deep
     # Cheaper models, which enter no verdict. Those with four layers and seed 0 are in pretrained/.
