@@ -2998,16 +2998,14 @@ def test_a_finding_is_as_weak_as_its_weakest_check():
     assert found == ["holds", "holds in some models", "undecided", "does not hold here"]
 
 
-@pytest.mark.parametrize(("missing", "speed_up", "seeds"), [("", 4, 15), ("own-free-seed40", 2, 5)])
-def test_the_later_seeds_decide_alone_once_all_are_made(missing, speed_up, seeds, monkeypatch):
+def test_the_later_seeds_decide_alone(monkeypatch):
     def result(name):
         steps = 400 if "from" not in name else 100 if int(name[-2:]) > 25 else 200
         return dict(log=dict(step=[0, steps], loss=[1, 0]), levels=dict(chance=1, ideal=0))
 
-    monkeypatch.setattr(study, "made", lambda name: name != missing)
     monkeypatch.setattr(study, "result", result)
     [check] = findings.FINDINGS["right-parent-helps"].checks()
-    assert (2**check.found.value, check.found.runs) == pytest.approx((speed_up, seeds))
+    assert (2**check.found.value, check.found.runs) == pytest.approx((4, 15))
     [check] = findings.FINDINGS["graft-is-fast"].checks()
     assert check.found.runs == 5
 
@@ -3025,11 +3023,11 @@ def test_a_damaged_result_is_refused_before_any_page_is_written(damage, monkeypa
     assert path.name in refusal(claims.main, [])
 
 
-def test_every_result_is_of_a_planned_run_and_every_source_ran_to_its_end():
-    for path in study.RESULTS.iterdir():
-        assert path.stem in curricula.RUNS | task_transfer.RUNS
-        if re.match("own-(diag|free|lin)-", path.stem):
-            assert study.result(path.stem)["step"] == 1024 * 128
+def test_every_planned_run_has_results_and_every_source_ran_to_its_end():
+    names = {path.stem for path in study.RESULTS.iterdir()}
+    assert names == set(curricula.RUNS | task_transfer.RUNS)
+    sources = task_transfer.seeds("own-diag", "own-free", "own-lin")
+    assert [run["step"] for run in sources] == [1024 * 128] * 43
 
 
 def test_the_hard_cases_interval_widens_when_one_pair_has_all_the_errors(monkeypatch):

@@ -15,7 +15,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import plots
-from experiments import curricula, study, task_transfer
+from experiments import curricula, task_transfer
 from experiments.figures import FIGURES
 from experiments.findings import FINDINGS
 from experiments.study import ROOT
@@ -58,7 +58,6 @@ def every_3_gram() -> str:
     rows = [
         [seed, *(f"{task_transfer.updates(kind, [seed])[0]:,.0f}" for kind in kinds)]
         for seed in task_transfer.TWENTY
-        if all(study.made(f"{kind}-seed{seed}") for kind in kinds)
     ]
     return table(["Seed", "Scratch", "From (2, diag)", "From (2, free)"], rows)
 

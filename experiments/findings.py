@@ -38,9 +38,8 @@ OWN_TUNED = [f"own-{kind}" for kind in TUNED]
 
 
 def sooner(kind: str, than: str) -> Estimate:
-    """The speed-up in each seed of `kind`. If it has later seeds that count, they alone decide."""
-    planned = T.KINDS[kind].seeds
-    among = T.FIRST if planned == T.FIRST or not T.later_seeds_count() else T.LATER
+    """The speed-up in each seed of `kind`. If it has later seeds, they alone decide."""
+    among = T.FIRST if T.KINDS[kind].seeds == T.FIRST else T.LATER
     return ratio(T.updates(than, among), T.updates(kind, among))
 
 

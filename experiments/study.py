@@ -18,10 +18,6 @@ RESULTS = ROOT / "experiments/results"
 Result = dict[str, Any]  # the numbers that are kept of one run
 
 
-def made(name: str) -> bool:
-    return (RESULTS / f"{name}.json").exists()
-
-
 @cache
 def result(name: str) -> Result:
     def refuse(constant: str) -> None:
@@ -46,8 +42,8 @@ def fill(argv: list[str], names: Collection[str], make: Callable[[str, Path], Re
     if odd := [pattern for pattern in args.only if not fnmatch.filter(names, pattern)]:
         raise UserError(f"{odd[0]} fits none of the runs, such as {next(iter(names))}")
     for name in [name for pattern in args.only for name in fnmatch.filter(names, pattern)]:
-        if not made(name):
+        if not (path := RESULTS / f"{name}.json").exists():
             found = dict(torch=torch.__version__) | make(name, args.runs)
             text = json.dumps(found, default=rounded, separators=(",", ":"))
-            files.write(path := RESULTS / f"{name}.json", text.encode())
+            files.write(path, text.encode())
             print(f"Wrote {path}")

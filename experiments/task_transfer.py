@@ -250,13 +250,8 @@ def make(name: str, runs: Path) -> Result:
 # Reading the results -----------------------------------------------------------------------------
 
 
-def later_seeds_count() -> bool:
-    """They enter no verdict until all are made, so that we cannot stop at an answer we like."""
-    return all(study.made(name) for name, (_, seed) in RUNS.items() if seed in LATER)
-
-
 def seeds(*kinds: str, among: Sequence[int] = ()) -> list[Result]:
-    among = among or [*QUICK, *(TWENTY if later_seeds_count() else FIRST)]
+    among = among or [*QUICK, *TWENTY]
     return [study.result(f"{k}-seed{s}") for k in kinds for s in KINDS[k].seeds if s in among]
 
 
