@@ -86,9 +86,9 @@ def wrong_parent_helps() -> Checks:
     yield Check("Scratch's updates over the fine-tune's", "mean > 1x", found)
 
 
-@finding("Transfer", "Takeaway 2")
+@finding("Transfer", "Takeaway 2, which says twice as fast; our rule asks for less")
 def diag_twice() -> Checks:
-    """The fine-tune from (2, diag) is twice as fast as that from (2, free)."""
+    """The fine-tune from (2, diag) is much faster than that from (2, free)."""
     found = sooner("own-three-from-diag", "own-three-from-free")
     yield Check("The updates from (2, free) over those from (2, diag)", "mean > 1.5x", found)
 
