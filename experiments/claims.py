@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from statistics import geometric_mean
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
@@ -19,7 +20,7 @@ from experiments import curricula, task_transfer
 from experiments.figures import FIGURES
 from experiments.findings import FINDINGS
 from experiments.study import ROOT
-from experiments.verdicts import SOME, Check, listed, weakest
+from experiments.verdicts import SOME, Check, listed, ratio, weakest
 from nanoicl.cli import Parser, script
 
 PAGES = ["README.md", "docs/transfer.md", "docs/curricula.md", "docs/scorecard.md"]
@@ -55,10 +56,13 @@ def table(heading: list[str], rows: list[list]) -> str:
 
 def every_3_gram() -> str:
     kinds = ["own-three", "own-three-from-diag", "own-three-from-free"]
-    rows = [
-        [seed, *(f"{task_transfer.updates(kind, [seed])[0]:,.0f}" for kind in kinds)]
-        for seed in task_transfer.TWENTY
-    ]
+    columns = [task_transfer.updates(kind) for kind in kinds]
+    each = zip(task_transfer.TWENTY, *columns, strict=True)
+    rows = [[seed, *(f"{n:,.0f}" for n in updates)] for seed, *updates in each]
+    rows.append(["Geometric mean", *(f"{geometric_mean(column):,.0f}" for column in columns)])
+    gains = [ratio(columns[0], column) for column in columns[1:]]
+    shown = [[2**value for value in (gain.value, *gain.interval)] for gain in gains]
+    rows.append(["Times sooner", "", *("{:.1f} ({:.1f} to {:.1f})".format(*s) for s in shown)])
     return table(["Seed", "Scratch", "From (2, diag)", "From (2, free)"], rows)
 
 

@@ -251,8 +251,7 @@ def make(name: str, runs: Path) -> Result:
 
 
 def seeds(*kinds: str, among: Sequence[int] = ()) -> list[Result]:
-    among = among or [*QUICK, *TWENTY]
-    return [study.result(f"{k}-seed{s}") for k in kinds for s in KINDS[k].seeds if s in among]
+    return [study.result(f"{k}-seed{s}") for k in kinds for s in among or KINDS[k].seeds]
 
 
 def updates_to(run: Result, goal: float) -> float:
