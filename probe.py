@@ -14,10 +14,10 @@ A latent is a value behind a sequence that the model is not told. A shot is one 
 what a measure scores when there is nothing to find. The shape letters are explained in model.py.
 """
 
-import copy
 import math
 import re
 import textwrap
+import warnings
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -191,19 +191,19 @@ def linear_probe(features: Array, labels: Array, cut: int, guess: bool = False) 
     """
     from sklearn import dummy, linear_model, preprocessing  # These are slow to import.
 
-    from nanoicl.logistic import LogisticRegression  # This is scikit-learn's, but faster.
-
     are_floats = labels.dtype.kind == "f"
     if are_floats:
         probe = dummy.DummyRegressor() if guess else linear_model.Ridge()
     elif guess or len(set(labels[:cut])) == 1:
         probe = dummy.DummyClassifier()  # It always answers the commonest class.
     else:
-        probe = LogisticRegression(max_iter=50)
+        probe = linear_model.LogisticRegression(max_iter=50)
 
     scaler = preprocessing.StandardScaler().fit(features[:cut])
     features = scaler.transform(features)  # In those rows, each now has mean 0 and variance 1.
-    probe.fit(features[:cut], labels[:cut])
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)  # It would ask for more than 50 iterations.
+        probe.fit(features[:cut], labels[:cut])
 
     predicted = probe.predict(features[cut:])
     truth = labels[cut:]
@@ -436,10 +436,7 @@ def ablate(model: Transformer, task: Task, batch: Batch, mean: bool = False) -> 
     """
     shape = (model.config.layers, model.config.heads)
     grids: dict[str, Array] = defaultdict(lambda: np.zeros(shape))
-    model = copy.deepcopy(model)
     for layer, head in progress(list(np.ndindex(shape)), "heads"):
-        if layer > 0 and head == 0:  # No head from here on can change the layer before.
-            machine.remember(model, layer - 1)
         scores = train.evaluate(model, task, batch, without_head(layer, head, mean))
         for metric, value in scores.items():
             if isinstance(value, float) and "uniform" not in metric:  # no lists, and no nulls
@@ -456,12 +453,10 @@ def patch(model: Transformer, batch: Batch, donor: Tensor, wanted: Array) -> Arr
     follows = np.zeros((model.config.layers, len(blocks), len(batch.at)))
     for rows in progress(machine.slices(model, batch.x), "parts of the sequences"):
         donated = activations(model, donor[rows], ["resid"])
-        receiver = copy.deepcopy(model)
         for layer in range(model.config.layers):
-            machine.remember(receiver, layer)  # No patch from here on changes what it computes.
             for block, positions in enumerate(blocks):
                 hook = paste(donated[layer, "resid"], layer, positions)
-                output = train.predict(receiver, batch.x[rows], batch.at, hook)
+                output = train.predict(model, batch.x[rows], batch.at, hook)
                 follows[layer, block] += hits(output, wanted[rows]).sum(0) / len(wanted)
     for block, positions in enumerate(blocks):
         answers_there = np.isin(batch.at, positions)  # (A,)

@@ -64,7 +64,6 @@ from nanoicl import (
     cli,
     files,
     goals,
-    logistic,
     logs,
     machine,
     muon,
@@ -841,7 +840,6 @@ def test_imports_run_one_way():
         "waiting",
         "sharing",
         "replay",
-        "logistic",
         "machine",
         "store",
         "checks",
@@ -2456,18 +2454,31 @@ def test_a_probe_finds_a_planted_feature_and_nothing_else():
     assert probe.linear_probe(noise, 0 * labels, 400).mean() == 1  # one class
 
 
-@pytest.mark.parametrize("classes", [3, 20])
-def test_our_logistic_regression_is_scikit_learns(classes):
-    from sklearn.linear_model import LogisticRegression
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("classes", [2, 3, 20])
+def test_a_probe_is_scikit_learns_fit_and_gives_its_errors(classes):
+    from sklearn import linear_model, pipeline, preprocessing
 
-    labels = 7 + 2 * rng().integers(classes, size=300).clip(1 - classes % 2)  # of unequal shares
-    features = 1 + rng(1).standard_normal((300, 8)) + rng(2).standard_normal((50, 8))[labels]
-    ours, theirs = logistic.LogisticRegression(max_iter=500), LogisticRegression(max_iter=500)
-    ours.fit(features, labels)
-    theirs.fit(features, labels)
-    assert ours.weights[:, :-1] == pytest.approx(theirs.coef_, abs=0.01)
-    assert ours.weights[:, -1] == pytest.approx(theirs.intercept_, abs=0.05)
-    assert (ours.predict(features) == theirs.predict(features)).mean() > 0.99
+    labels = rng().integers(classes, size=3000)
+    features = rng(1).normal(size=(3000, 8)) + rng(2).normal(size=(20, 8))[labels]
+    theirs = pipeline.make_pipeline(
+        preprocessing.StandardScaler(), linear_model.LogisticRegression(max_iter=50)
+    )
+    cut = 15 * classes  # With so few rows, another penalty would show.
+    wanted = theirs.fit(features[:cut], labels[:cut]).predict(features[cut:]) == labels[cut:]
+    assert (probe.linear_probe(features, labels, cut) == wanted).all()
+    features[3, 1] = math.nan
+    with pytest.raises(ValueError, match="NaN"):
+        probe.linear_probe(features, labels, cut)
+
+
+@pytest.mark.filterwarnings("error")
+def test_probes_that_use_all_their_iterations_say_nothing_of_it():
+    features = rng().normal(size=(300, 6, 60)).cumsum(2).cumsum(2)  # These are slow to fit.
+    labels = rng(1).integers(9, size=(300, 6))
+    torch.set_num_threads(2)
+    alone = probe.linear_probe(features[:, 0], labels[:, 0], 200)
+    assert (probe.probe_each_shot(features, labels, 200)[:, 0] == alone).all()
 
 
 def test_a_probes_r_squared_is_against_the_mean_and_not_against_zero():
@@ -4101,40 +4112,6 @@ def test_the_first_layer_carries_the_transfer_examples_head_start(example):
 # Speed that must change no number, and long waits -------------------------------------------------
 
 
-def test_a_layer_that_remembers_computes_again_only_for_another_input():
-    model, x = model_and_input(CONFIGS[0])
-    other = x.roll(1, 1)
-    wanted = [train.predict(model, each, [-1]) for each in (x, other)]
-    computed, streams = [], []
-    model.blocks[0].attn.register_forward_hook(lambda *_: computed.append(1))
-    machine.remember(model, 0)
-    hook = HookAt(0, "resid", streams.append)
-    for each, output in [(x, wanted[0]), (x, wanted[0]), (other, wanted[1])]:
-        torch.testing.assert_close(train.predict(model, each, [-1], hook), output)
-    assert (len(computed), len(streams)) == (2, 3)
-
-
-def test_ablate_and_patch_skip_the_earlier_layers_and_lose_nothing_by_it(monkeypatch):
-    model, task = pretrained("compose")
-    batch, donors = train.held_out(task, 20), train.held_out(task, 20, "train")
-    computed = []
-    real = type(model.blocks[0].attn).forward
-    counted = lambda *args: computed.append(1) or real(*args)  # noqa: E731
-    monkeypatch.setattr(type(model.blocks[0].attn), "forward", counted)
-
-    def both():
-        computed.clear()
-        loss = probe.ablate(model, task, batch, mean=True)["loss"]
-        return loss, probe.patch(model, batch, donors.x, donors.y.numpy()), len(computed)
-
-    loss, follows, quick = both()
-    monkeypatch.setattr(machine, "remember", lambda model, layer: None)
-    plain_loss, plain_follows, plain = both()
-    np.testing.assert_allclose(loss, plain_loss)
-    np.testing.assert_allclose(follows, plain_follows)
-    assert quick < 0.7 * plain
-
-
 def test_evaluation_keeps_float32_and_leaves_torchs_precision_alone():
     x, layer = torch.tensor(rng().normal(size=(500, 96))).float(), torch.nn.Linear(96, 96, False)
     with machine.evaluating(layer):
@@ -4477,7 +4454,7 @@ def test_each_shipped_model_has_the_settings_of_its_command(monkeypatch):
 
 
 def test_intervals_against_a_table_of_students_t():
-    found = [verdicts.t_quantile(n) for n in (1, 2, 13, 1000)]
+    found = [verdicts.Estimate(0, [(1, n)], runs=2).interval[1] for n in (1, 2, 13, 1000)]
     assert found == pytest.approx([12.706, 4.303, 2.160, 1.962], abs=1e-3)
     assert verdicts.mean([1, 2, 6]).interval == pytest.approx((-3.572, 9.572), abs=1e-3)
     assert verdicts.mean([1]).interval == (-math.inf, math.inf)

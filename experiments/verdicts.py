@@ -4,21 +4,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from scipy import stats
 
 HOLDS = "holds"
 SOME = "holds in some models"
 FAILS = "does not hold here"
 UNDECIDED = "undecided"
-
-
-def t_quantile(freedom: float, level: float = 0.975) -> float:
-    """Of Student's t. As sqrt(freedom) tan(angle), its density is cos(angle)^(freedom - 1)."""
-    edges = np.linspace(0, np.pi / 2, 100_001)
-    middles = (edges[1:] + edges[:-1]) / 2
-    density = np.cos(middles) ** (freedom - 1)
-    mass = np.append(0, density.cumsum())
-    angle = np.interp(2 * level - 1, mass / mass[-1], edges)
-    return float(np.sqrt(freedom) * np.tan(angle))
 
 
 @dataclass
@@ -49,7 +40,7 @@ class Estimate:
         margin = 0.0
         if variance:
             freedom = variance**2 / sum(v * v / n for v, n in self.errors)
-            margin = t_quantile(freedom) * variance**0.5
+            margin = float(stats.t.ppf(0.975, freedom)) * variance**0.5
         return self.value - margin, self.value + margin
 
 

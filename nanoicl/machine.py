@@ -3,11 +3,11 @@
 import atexit
 import contextlib
 import ctypes
-import functools
 import math
 import os
 import signal
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -15,9 +15,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 
-from model import Hook, Positions, Transformer, no_hook
 from nanoicl import sharing
 from nanoicl.cli import Settings, advice, flag
 from nanoicl.replay import Replay
@@ -26,7 +26,6 @@ from nanoicl.waiting import progress
 # All of Python's threads share torch's seed and settings, so those that set them take turns.
 ONE_THREAD_AT_A_TIME = threading.RLock()
 
-torch.empty(31 * 2**18)  # Once it has freed this, glibc reuses the memory of smaller tensors.
 sharing.start()
 
 
@@ -119,40 +118,12 @@ def compiled(backward: Callable[..., None], model: nn.Module) -> Callable[..., N
 
 def on_all_cores(fit: Callable, jobs: list[tuple], what: str) -> list:
     """[fit(*job) for job in jobs], for small fits: a core for each beats threads in each."""
-    from threadpoolctl import threadpool_limits  # which comes with scikit-learn
-
     cores = min(torch.get_num_threads(), 4)
-    with threadpool_limits(1, "blas"), ThreadPoolExecutor(cores) as pool:
+    with threadpool_limits(1, "blas"), warnings.catch_warnings(), ThreadPoolExecutor(cores) as pool:
+        # The threads share their filters, so one that finishes must not lift the others' filter.
+        warnings.simplefilter("ignore", UserWarning)
         results = pool.map(lambda job: fit(*job), jobs)
         return [next(results) for _ in progress(jobs, what)]
-
-
-def remember(model: Transformer, layer: int) -> None:
-    """From now on, this layer repeats its output if its input repeats. Hooks see only "resid"."""
-    block = model.blocks[layer]
-    compute = block.forward
-    last: dict[str, Tensor] = {}
-
-    def forward(h: Tensor, at: Positions, hook: Hook) -> Tensor:
-        if not last or not torch.equal(h, last["input"]):
-            last["input"] = h.clone()
-            last["output"] = compute(h, at, no_hook)
-        return hook(layer, "resid", last["output"].clone())
-
-    block.forward = forward
-
-
-@functools.cache
-def onednn_is_exact() -> bool:
-    """On AMD's newer CPUs, oneDNN multiplies matrices twice as fast as torch's usual library.
-
-    torch calls it only at "medium" precision, which allows bfloat16. So see that it uses none.
-    """
-    if not has_bfloat16(torch.device("cpu")):
-        return False
-    matrix = torch.linspace(1, 2, 256**2).view(256, 256).square()
-    with matmul_precision("medium"), torch.autocast("cpu", enabled=False):
-        return torch.equal(matrix @ torch.eye(256), matrix)
 
 
 def has_bfloat16(device: torch.device) -> bool:
@@ -217,8 +188,6 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     with ONE_THREAD_AT_A_TIME, torch.no_grad(), contextlib.ExitStack() as undo:
         undo.callback(model.train, model.training)
         model.eval()
-        if device_of(model).type == "cpu" and onednn_is_exact():
-            undo.enter_context(matmul_precision("medium"))
         yield
 
 
