@@ -536,7 +536,10 @@ def curves(runs: dict[str, list[Log]]) -> list[Panel]:
         first = seeds[0]
         own = while_training(first) if _references(first) else order_of_learning(first)
         of_one_run += titled(name, own)
-    _add_levels(panels, list(chain(*runs.values())))
+    every_log = list(chain(*runs.values()))
+    _add_levels(panels, every_log)
+    if all("chance_loss" in log[-1] for log in every_log):
+        _end_above_chance(panels, every_log)
     return [*in_context(runs), *panels.values(), *of_one_run]
 
 
@@ -572,6 +575,17 @@ def _add_levels(panels: dict[tuple[str, str], Panel], every_log: list[Log]) -> N
     for (metric, label), level in first.items():
         if all((metric, label) in other for other in others):
             _panel_for(panels, metric)["levels"][label] = level
+
+
+def _end_above_chance(panels: dict[tuple[str, str], Panel], every_log: list[Log]) -> None:
+    """A fine-tune can start far above chance, which would squash the rest of the loss's curves."""
+    chance = max(log[-1]["chance_loss"] for log in every_log)
+    for (metric, xlabel), panel in panels.items():
+        if metric in ("loss", "train loss") and xlabel == "updates":
+            losses = [y for _, y in chain(*panel["series"].values())]
+            low = min(*map(np.nanmin, losses), *panel["levels"].values(), chance)
+            high = max(chance, *(y[-1] for y in losses))  # A run that ends above it stays in view.
+            panel["limits"] = (low - (high - low) / 10, high + (high - low) / 10)
 
 
 def _levels(log: Log) -> dict[tuple[str, str], float]:
@@ -758,6 +772,8 @@ def _copy_panel(patterns: Any, circuit: Mapping[str, Any], k: int) -> Panel:
     layer = circuit["copy_layers"][k]
     head = circuit["copiers"][k]
     says = "1. Copy:" if circuit["has_copy"][k] else "1. No copying head: at best,"
+    if circuit["embedded"][k]:
+        says = "1. Copy: the embedding does it (--smear), and"
     says += f" head {layer}.{head} gives {circuit['on_parents'][k]:.0%} of its attention to a"
     says += f" position's {_parent(circuit, k)}\n(uniform: {circuit['uniform_on_parents'][k]:.0%})"
     corner = patterns[layer, head, :12, :12]
@@ -785,7 +801,9 @@ def matches(circuit: Mapping[str, Any]) -> list[Panel]:
 
 def _vote_panel(circuit: Mapping[str, Any]) -> Panel:
     says = "3. Vote: each" if circuit["has_vote"] else "3. No vote: not every"
-    says += f" token that layer {circuit['match_layer']} attends to raises its own logit most"
+    says += f" answer that layer {circuit['match_layer']} attends to raises its own logit most"
+    if len(circuit["voters"]) < 2:
+        says = "3. The vote is not judged: the answers are not the tokens at the matches"
     votes = circuit["votes"][circuit["matchers"]].sum(0)
     unit = "added to the logit"
     return matrix("votes", votes, says, "the token predicted", "the token attended to", unit)

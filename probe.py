@@ -14,6 +14,8 @@ A latent is a value behind a sequence that the model is not told. A shot is one 
 what a measure scores when there is nothing to find. The shape letters are explained in model.py.
 """
 
+import functools
+import itertools
 import math
 import re
 import textwrap
@@ -21,7 +23,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
 import numpy as np
 import torch
@@ -58,6 +60,7 @@ class Circuit(TypedDict):
     on_parents: Tensor  # its share on the parent
     uniform_on_parents: Tensor
     has_copy: Tensor  # whether that share is enough to call it a copy
+    embedded: Tensor  # whether the embedding copies that parent, so that no head needs to
     # Match.
     match_layer: int
     matchers: Tensor  # (H,) True for that layer's heads that match, or for all if none does
@@ -67,7 +70,8 @@ class Circuit(TypedDict):
     has_match: bool
     # Vote.
     votes: Tensor  # (H, V, V) as `vote_scores` gives them
-    has_vote: bool  # whether every token raises its own logit most
+    voters: Tensor  # the tokens that stand at matches and are answers too, unlike a look-up's keys
+    has_vote: bool  # whether each of those raises its own logit most, among theirs
 
 
 @torch.no_grad()
@@ -76,13 +80,13 @@ def induction(model: Transformer, task: Task, batch: Batch) -> Circuit:
     graph = task.graph()  # (K, T): where each position's parents are, or -1 if it has none
     if graph is None or batch.x.is_floating_point():
         raise UserError("an induction circuit needs a task with tokens and a parent graph()")
+    voters = answers_at_matches(batch, graph)
     batch = batch.take(slice(train.sequences_to_watch(model, batch.x)))
-    by_layer = activations(model, batch.x, ["pattern"]).values()  # (B, H, T, S) each
-    patterns = torch.stack(list(by_layer)).transpose(1, 2)  # (layers, H, B, T, S)
-    uniform = train.uniform_attention(batch.x.shape[1])  # (T, S): the null of every share below
+    patterns = activations(model, batch.x, ["pattern"]).values()  # (B, H, T, S) for each layer
+    shares = train.head_scores(torch.stack(list(patterns)), batch, graph)  # as the log has them
 
-    on_parents = train.on_parents(patterns.mean(2), graph)  # (layers, H, K)
-    uniform_on_parents = train.on_parents(uniform, graph)  # (K,)
+    on_parents = shares["on_parents"]  # (layers, H, K)
+    uniform_on_parents = shares["uniform_on_parents"]  # (K,): the null
     enough_to_copy = uniform_on_parents + (1 - uniform_on_parents) / 4  # a quarter of the way to 1
     copiers = []  # for each parent, the head that copies it
     copy_shares = torch.zeros(len(graph))  # and the share of its attention that lands there
@@ -91,15 +95,14 @@ def induction(model: Transformer, task: Task, batch: Batch) -> Circuit:
         copiers.append((layer, head))
         copy_shares[k] = on_parents[layer, head, k]
 
-    on_matches = train.on_matches(patterns, batch, graph)  # (layers, H)
-    uniform_on_matches = train.on_matches(uniform[None], batch, graph)
-    can_match = on_matches > (uniform_on_matches + 1) / 2  # halfway to 1
+    on_matches = shares["on_matches"]  # (layers, H)
+    can_match = on_matches > (shares["uniform_on_matches"] + 1) / 2  # halfway to 1
     match_layer, is_matcher = matching_heads(on_matches, can_match)
     messages = parent_messages(model, graph, copiers, match_layer)
 
     votes = vote_scores(model, match_layer)  # (H, V, V)
     joint_votes = votes[is_matcher].sum(0)  # (V, V): of all the heads that match
-    favourites = joint_votes.argmax(-1)  # (V,): the logit that each token raises most
+    favourites = [voters[joint_votes[token, voters].argmax()] for token in voters]
 
     return Circuit(
         copy_layers=torch.tensor([layer for layer, _ in copiers]),
@@ -107,14 +110,16 @@ def induction(model: Transformer, task: Task, batch: Batch) -> Circuit:
         on_parents=copy_shares,
         uniform_on_parents=uniform_on_parents,
         has_copy=copy_shares > enough_to_copy,
+        embedded=torch.tensor([embedding_copies(model, parents) for parents in graph]),
         match_layer=match_layer,
         matchers=is_matcher,
         found=on_matches[match_layer],
-        uniform=uniform_on_matches,
+        uniform=shares["uniform_on_matches"],
         match=match_scores(model, match_layer, messages),
         has_match=bool(can_match.any()),
         votes=votes,
-        has_vote=torch.equal(favourites, torch.arange(len(favourites))),
+        voters=voters,
+        has_vote=len(voters) > 1 and favourites == voters.tolist(),
     )
 
 
@@ -148,9 +153,8 @@ def parent_messages(model: Transformer, graph: Array, copiers: list[Head], reade
     for k, (layer, head) in enumerate(copiers):
         if layer < reader:  # Otherwise the message comes too late.
             messages[k] = table @ model.blocks[layer].attn.W_OV[head]
-        # Under --smear, the embedding itself brings along the token one position back.
-        if model.embed.previous is not None and is_one_back(graph[k]):
-            messages[k] += model.embed.previous
+        if embedding_copies(model, graph[k]):
+            messages[k] += cast(Tensor, model.embed.previous)
     return messages
 
 
@@ -191,6 +195,7 @@ def linear_probe(features: Array, labels: Array, cut: int, guess: bool = False) 
     """
     from sklearn import dummy, linear_model, preprocessing  # These are slow to import.
 
+    checks.check_labels(labels, cut, "the label")
     are_floats = labels.dtype.kind == "f"
     if are_floats:
         probe = dummy.DummyRegressor() if guess else linear_model.Ridge()
@@ -208,9 +213,8 @@ def linear_probe(features: Array, labels: Array, cut: int, guess: bool = False) 
     predicted = probe.predict(features[cut:])
     truth = labels[cut:]
     if are_floats:
-        variance = truth.var() or 1  # Labels that are all the same must not give 0 / 0.
         squared_errors = (predicted - truth) ** 2
-        return 1 - squared_errors / variance  # The mean of these is 1 - MSE / variance, or R^2.
+        return 1 - squared_errors / truth.var()  # The mean of these is 1 - MSE / variance, or R^2.
     return predicted == truth
 
 
@@ -225,6 +229,8 @@ def decode(
         raise UserError("the splits have different numbers of answers: use --protocol paper")
     cut = len(fit.x)  # In every array below, the rows of `fit` come before those of `test`.
     labels = {name: joined_latent(fit, test, name) for name in names}  # (B, A) each
+    for name, shot in itertools.product(names, range(len(test.at))):
+        checks.check_labels(labels[name][:, shot], cut, f"{name} at position {test.at[shot]}")
     # Streams are large, so ours are probed and dropped before the untrained model's are made.
     results = probe_each_layer(residuals(model, fit, test), labels, cut)
     random_model = untrained(model.config).to(machine.device_of(model))
@@ -313,21 +319,24 @@ def activations(
     x = checks.as_tensor(x)
     if isinstance(sites, str):
         sites = [sites]
-    recorded = defaultdict(list)  # for each (layer, site), a tensor from each slice of the batch
+    recorded: dict[tuple[int, str], Tensor] = {}
 
-    def record(layer: int, site: str, value: Tensor) -> None:
-        if site in sites or not sites:
-            recorded[layer, site].append(value[..., at, :].to("cpu", copy=True))
+    def record(rows: slice, layer: int, site: str, value: Tensor) -> None:
+        if sites and site not in sites:
+            return
+        value = value[..., at, :]
+        if (layer, site) not in recorded:  # Filling one tensor takes far less memory than joining.
+            numbers = len(x) * value[0].numel() + sum(each.numel() for each in recorded.values())
+            checks.check_numbers(numbers, "--size or --fit, or keep fewer sites")
+            recorded[layer, site] = torch.empty(len(x), *value.shape[1:], dtype=value.dtype)
+        recorded[layer, site][rows] = value
 
     for rows in progress(machine.slices(model, x), "parts of the sequences"):
-        train.predict(model, x[rows], EVERYWHERE, record)
-        numbers_per_sequence = sum(parts[0].shape[1:].numel() for parts in recorded.values())
-        checks.check_numbers(numbers_per_sequence * len(x), "--size or --fit, or keep fewer sites")
+        train.predict(model, x[rows], EVERYWHERE, functools.partial(record, rows))
     for site in sites:
         if any((layer, site) not in recorded for layer in range(model.config.layers)):
             raise UserError(f'the model does not call the hook "{site}" in every layer')
-    # Popping frees each list of slices as soon as it has been joined.
-    return {key: torch.cat(recorded.pop(key)) for key in list(recorded)}
+    return recorded
 
 
 def residuals(model: Transformer, batch: Batch, *more: Batch) -> Array:
@@ -392,10 +401,18 @@ def attention_by_block(patterns: Tensor, batch: Batch) -> Array:
     return np.stack([received[..., block].sum(-1) for block in blocks], -1)
 
 
-def is_one_back(parents: Array) -> bool:
-    """Is each of these parents (T,) the position just before its child?"""
+def embedding_copies(model: Transformer, parents: Array) -> bool:
+    """Under --smear it brings along the token one position back. Is that each parent (T,)?"""
     children = np.flatnonzero(parents >= 0)
-    return bool((parents[children] == children - 1).all())
+    return model.embed.previous is not None and bool((parents[children] == children - 1).all())
+
+
+def answers_at_matches(batch: Batch, graph: Array) -> Tensor:
+    """The different tokens that a matching head can find, and that are ever an answer."""
+    matches = train.find_matches(batch.x, graph, int(batch.at[-1]))  # (B, S)
+    found = batch.x[matches].unique()
+    answers = batch.y.argmax(-1) if batch.y.is_floating_point() else batch.y
+    return found[torch.isin(found, answers)]
 
 
 @torch.no_grad()
@@ -455,7 +472,7 @@ def patch(model: Transformer, batch: Batch, donor: Tensor, wanted: Array) -> Arr
         donated = activations(model, donor[rows], ["resid"])
         for layer in range(model.config.layers):
             for block, positions in enumerate(blocks):
-                hook = paste(donated[layer, "resid"], layer, positions)
+                hook = paste(donated[layer, "resid"], layer, "resid", np.s_[:, positions])
                 output = train.predict(model, batch.x[rows], batch.at, hook)
                 follows[layer, block] += hits(output, wanted[rows]).sum(0) / len(wanted)
     for block, positions in enumerate(blocks):
@@ -464,13 +481,13 @@ def patch(model: Transformer, batch: Batch, donor: Tensor, wanted: Array) -> Arr
     return follows
 
 
-def paste(donated: Tensor, layer: int, positions: Array) -> HookAt:
-    """A hook under which the stream that leaves a layer is the donor's, at these positions."""
+def paste(donated: Tensor, layer: int, site: str, where: Any) -> HookAt:
+    """A hook under which a site's value[where] is the donor's."""
 
-    def change(stream: Tensor) -> None:
-        stream[:, positions] = donated[:, positions].to(stream.device)
+    def change(value: Tensor) -> None:
+        value[where] = donated[where].to(value.device)
 
-    return HookAt(layer, "resid", change)
+    return HookAt(layer, site, change)
 
 
 def hits(output: Tensor, wanted: Array) -> Array:
@@ -502,7 +519,6 @@ class Route:
         return self.distance >= 0.01
 
 
-@torch.no_grad()
 def trace(model: Transformer, batch: Batch, shot: int | None = None) -> list[Route]:
     """The route of each part of the prompt, in order, to one answer: by default the key shot."""
     shot = checks.index("shot", key_shot(batch) if shot is None else shot, len(batch.at))
@@ -512,78 +528,36 @@ def trace(model: Transformer, batch: Batch, shot: int | None = None) -> list[Rou
     for positions in progress(block_positions(batch), "parts of the prompt"):
         twins = batch.x.clone()
         twins[:, positions] = unrelated[:, positions]
-        with machine.evaluating(model):
-            routes.append(route(model, batch, twins))
+        routes.append(route(model, batch, twins))
     return routes
 
 
 def route(model: Transformer, batch: Batch, twins: Tensor) -> Route:
     """Patch in each of the twins' streams, heads and MLPs in turn, at the last position."""
     config = model.config
-    sites = ["z", "mlp", "resid"] if config.mlp else ["z", "resid"]
-    donated = activations(model, twins, sites, LAST_POSITION)
-    leaving = list(activations(model, batch.x, ["resid"]).values())
-    entering = [model.embed(batch.x).cpu(), *leaving[:-1]]  # (B, T, D) before each layer
-    ours = as_answer(rerun(model, [], leaving[-1][:, -1:]), batch)  # (B, d_out)
-    theirs = as_answer(rerun(model, [], donated[config.layers - 1, "resid"]), batch)
-    whole_way = theirs - ours
 
-    def effect(layer: int, site: str, head: int | None = None) -> Tensor:
-        hook = take_from(donated[layer, site], layer, site, head)
-        output = rerun(model, entering[layer:], entering[layer][:, -1:], hook)
-        moved = as_answer(output, batch) - ours
-        return (moved * whole_way).sum() / whole_way.square().sum()  # its length along that way
+    def answer(x: Tensor, *hooks: Hook) -> Tensor:
+        """(B, d_out): the chance of each class, or else the numbers themselves."""
+        output = train.predict(model, x, LAST_POSITION, list(hooks))[:, 0]
+        return output if batch.y.is_floating_point() else output.softmax(-1)
 
-    names = [f"head {head}" for head in range(config.heads)]
+    ours = answer(batch.x)
+    whole_way = answer(twins) - ours
+    distance = float(whole_way.square().sum(-1).mean()) / unrelated_distance(batch)
+    writers: dict = {f"head {head}": ("z", np.s_[:, head, -1]) for head in range(config.heads)}
     if config.mlp:
-        names.append("MLP")
-    found = Route(
-        distance=float(whole_way.square().sum(-1).mean()) / unrelated_distance(batch),
-        streams=torch.full((config.layers,), math.nan),
-        writers=torch.full((config.layers, len(names)), math.nan),
-        writer_names=names,
-    )
+        writers["MLP"] = ("mlp", np.s_[:, -1])
+    places = [*writers.values(), ("resid", np.s_[:, -1])]  # a site, and where in its value
+    donated = activations(model, twins, {site for site, _ in places}, LAST_POSITION)
+
+    effects = torch.full((config.layers, len(places)), math.nan)
+    found = Route(distance, effects[:, -1], effects[:, :-1], list(writers))  # views, filled below
     if found.moves_the_answer:
-        for layer in progress(range(config.layers), "layers"):
-            found.streams[layer] = effect(layer, "resid")
-            for head in range(config.heads):
-                found.writers[layer, head] = effect(layer, "z", head)
-            if config.mlp:
-                found.writers[layer, -1] = effect(layer, "mlp")
+        for layer, column in progress(list(np.ndindex(effects.shape)), "places"):
+            site, where = places[column]
+            moved = answer(batch.x, paste(donated[layer, site], layer, site, where)) - ours
+            effects[layer, column] = (moved * whole_way).sum() / whole_way.square().sum()
     return found
-
-
-def take_from(donated: Tensor, layer: int, site: str, head: int | None) -> HookAt:
-    """A hook under which a site has the donated value, in one head if that is given."""
-
-    def change(value: Tensor) -> Tensor:
-        if head is None:
-            return donated.to(value.device)
-        value = value.clone()  # (B, H, 1, E)
-        value[:, head] = donated[:, head].to(value.device)
-        return value
-
-    return HookAt(layer, site, change)
-
-
-def rerun(model: Transformer, entering: list[Tensor], last: Tensor, hook: Hook = no_hook) -> Tensor:
-    """(B, 1, d_out): the output at the last position, with the last few layers run again there.
-
-    `entering` has the stream (B, T, D) that entered each of those layers. A change at the last
-    position cannot reach the earlier ones, so only its stream, `last`, has to be followed.
-    """
-    device = machine.device_of(model)
-    first = model.config.layers - len(entering)
-    last = last.to(device)  # (B, 1, D)
-    for layer, stream in enumerate(entering, start=first):
-        whole = torch.cat([stream[:, :-1].to(device), last], 1)
-        last = model.blocks[layer](whole, LAST_POSITION, hook)
-    return (model.norm(last) @ model.unembed).cpu()
-
-
-def as_answer(output: Tensor, batch: Batch) -> Tensor:
-    """(B, 1, d_out) to (B, d_out): the chance of each class, or else the numbers themselves."""
-    return output[:, 0] if batch.y.is_floating_point() else output[:, 0].softmax(-1)
 
 
 def unrelated_distance(batch: Batch) -> float:
@@ -629,8 +603,7 @@ def swapped(ours: Tensor, theirs: Tensor, directions: Tensor) -> Tensor:
     """A stream that is the donor's along these directions, and else our own."""
     # The basis (D, rank) spans the directions, and is orthonormal. Not every device has QR.
     basis = torch.linalg.qr(directions.cpu()).Q.to(ours.device)
-    difference = theirs.to(ours.device) - ours
-    return ours + difference @ basis @ basis.T
+    return ours + (theirs - ours) @ basis @ basis.T
 
 
 def pairs(task: Task, batch: Batch, name: str, shot: int) -> tuple[Tensor, Tensor, Array]:
@@ -700,10 +673,9 @@ class SwapSearch:
     def __init__(self, model: Transformer, task: Task, fit: Batch, name: str, shot: int):
         self.model = model
         self.task = task
-        self.device = machine.device_of(model)
         x, self.wanted, self.usable = pairs(task, fit, name, shot)
         streams = activations(model, x, ["resid"]).values()
-        self.streams = [stream.to(self.device) for stream in streams]  # (B, T, D) after each layer
+        self.streams = [each.to(machine.device_of(model)) for each in streams]  # (B, T, D) each
 
     def directions(self, layer: int, rank: int, steps: int) -> Tensor:
         """(D, rank): start at random, and turn them until swaps give the wanted answers."""
@@ -720,12 +692,14 @@ class SwapSearch:
         return directions.detach()
 
     def answer(self, layer: int, rows: Array, directions: Tensor) -> Tensor:
-        """(rows, 1, d_out): the output after a swap. Only the last position is computed again."""
+        """(rows, 1, d_out): the output after a swap, which can change only the last position."""
         ours = self.streams[layer][rows, -1:]
         theirs = self.streams[layer][rows - 1, -1:]
         last = swapped(ours, theirs, directions)  # (rows, 1, D)
-        entering = [stream[rows] for stream in self.streams[layer:-1]]  # the later layers
-        return rerun(self.model, entering, last)
+        for later in range(layer + 1, len(self.streams)):
+            entering = torch.cat([self.streams[later - 1][rows, :-1], last], 1)  # (rows, T, D)
+            last = self.model.blocks[later](entering, LAST_POSITION, no_hook)
+        return (self.model.norm(last) @ self.model.unembed).cpu()
 
     def trial(self, layer: int, rank: int, steps: int) -> float:
         """The share of answers that follow a swap in this layer, after a short search."""
@@ -748,9 +722,10 @@ def try_swap(model: Transformer, task: Task, test: Batch, swap: Swap) -> dict[st
     streams = activations(model, x, ["resid"], LAST_POSITION)[swap.layer, "resid"]  # (B, 1, D)
 
     def follows(donors: Array, directions: Tensor) -> Array:
+        changed = swapped(streams[receivers], streams[donors], directions)  # (pairs, 1, D)
         outputs = []
         for part in progress(machine.slices(model, x[receivers]), "parts of the sequences"):
-            hook = swap_in(streams[donors[part]], swap.layer, directions)
+            hook = paste(changed[part], swap.layer, "resid", np.s_[:, -1:])
             outputs.append(train.predict(model, x[receivers[part]], LAST_POSITION, hook))
         return hits(torch.cat(outputs), first_number(wanted[receivers]))
 
@@ -769,15 +744,6 @@ def other_donors(task: Task, test: Batch, swap: Swap) -> Array:
         rows = usable_rows(task, test, swap.name, swap.shot, back)
         donors[rows] = rows - back
     return donors
-
-
-def swap_in(donated: Tensor, layer: int, directions: Tensor) -> HookAt:
-    """A hook that swaps these directions of the last position's stream for the donor's."""
-
-    def change(stream: Tensor) -> None:
-        stream[:, -1:] = swapped(stream[:, -1:], donated, directions)
-
-    return HookAt(layer, "resid", change)
 
 
 # The commands. You can skip these: each prints an analysis's numbers, and returns its panels. ----
@@ -1367,6 +1333,7 @@ def shifted(run: train.Run, target: str) -> tuple[Transformer, Task]:
     if target:
         task = following(varied(run.task, target), run.task)
     model = fitted(run.model, task, run.task)
+    checks.check_layouts(task)
     checks.check_ideal(task, train.held_out(task, 100))
     return model, task
 

@@ -129,11 +129,12 @@ class Task(Settings):
         return {}
 
     def ability(self, simpler: float, ideal: float) -> tuple[str, float]:
-        """A metric, and the level at which it shows what the task is about: the goal of a run.
+        """The goal of a run: a metric, and a level of it. That says nothing of how a model works.
 
-        The two arguments are the losses of the best simpler algorithm and of the ideal.
+        The arguments are the losses of the best simpler algorithm, or else of chance, and of the
+        ideal. An unknown ideal is NaN, and a level that is worked out from it is then no goal.
         """
-        return "loss", (simpler + ideal) / 2
+        return "loss", simpler - 0.9 * (simpler - ideal)
 
     def graph(self) -> Array | None:
         """(K, T): the k-th position that each position should attend to, or -1 for none."""
@@ -320,6 +321,12 @@ class Markov(Task):
             smoothed = counts * informed + merged_rows * self.alpha
             counters[f"counting {order}-grams"] = smoothed.log()
         return counters
+
+    def ability(self, simpler: float, ideal: float) -> tuple[str, float]:
+        """Halfway, but not for 2-grams with all answers, where even one layer gets that far."""
+        if self.n == 2 and self.answers == "all":
+            return super().ability(simpler, ideal)
+        return "loss", (simpler + ideal) / 2
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -1120,7 +1127,7 @@ def main(argv: list[str]) -> None:
         raise UserError("--seed must be 0 or more")
     batch = checked_sample(task, np.random.default_rng(args.seed), 1, args.split)
     with np.printoptions(formatter={"float": "{:5.2f}".format}):
-        print(task.__doc__, task.describe(batch), sep="\n\n")
+        cli.say(f"{task.__doc__}\n\n{task.describe(batch)}")
 
 
 if __name__ == "__main__":

@@ -68,6 +68,7 @@ from nanoicl import (
     machine,
     muon,
     older,
+    replay,
     starting,
     stats,
     store,
@@ -81,6 +82,7 @@ SMALL_MODEXP = "--task modexp --p 11 --curriculum 3-3-2 --width 16 --layers 2"
 SMALL_MODEXP += " --mixed-precision false"
 EVERY_TASK = ["--task markov --context 8", "--task regression --examples 4", SMALL_MODEXP]
 posix = pytest.mark.skipif(os.name != "posix", reason="needs signals and file locks")
+linux = pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="needs Linux")
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 compiler = pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 as_shipped, slow = pytest.mark.as_shipped, pytest.mark.slow
@@ -339,6 +341,15 @@ def test_the_lower_orders_against_a_hand_count():
     assert found["counting symbols"] == pytest.approx(np.array([[2, 4, 2], [1, 1, 1]]))
     assert found["counting 2-grams"] == pytest.approx(np.array([[0, 1, 1], [0, 0, 0]]) + 0.9)
     assert len(Markov(n=5).simpler(train.held_out(Markov(n=5), 2))) == 4
+
+
+def test_a_lower_order_has_the_alpha_of_every_row_that_it_merges():
+    task = Markov(n=4, context=9, answers="all", alpha=0.3)
+    batch = task.sample(rng(), 5)
+    found = task.simpler(batch)
+    for order, rows in [(2, 9), (3, 3)]:  # Of the 27 rows, so many share the nearest parents.
+        counts = task.counts(batch, nearest=order - 1)
+        assert found[f"counting {order}-grams"].exp() == pytest.approx(counts + rows * 0.3, 1e-5)
 
 
 # tasks.py: regression, and pools -----------------------------------------------------------------
@@ -945,7 +956,7 @@ def test_dropout_is_for_training_follows_the_seed_and_resumes_exactly(device, mo
     run = fit(task, out="whole", **how)
     assert run.rows[0] == plain.rows[0] and run.rows[-1]["loss"] != plain.rows[-1]["loss"]
     torch.manual_seed(99)
-    with interrupted_at(3), pytest.raises(UserError, match="step 3"):
+    with interrupted_at(3), pytest.raises(SystemExit, match="step 3"):
         fit(task, out="broken", **how)
     fit(task, out="broken", resume=True, **how)
     assert_same_run("whole", "broken")
@@ -1252,7 +1263,9 @@ def test_the_references_against_a_count_by_hand():
     y, weights = torch.tensor([[[1.0], [2]], [[3], [4]]]), torch.tensor([0.75, 0.25])
     found = train.references(Fixed(), Batch(None, y, None, weights))
     losses = dict(chance=0.75 * 5 + 0.25 * 10, ideal=0.25 * 4, late=0.75 * 9, early=0.25 * 17)
-    assert found.pop("ability") == dict(metric="loss", level=4.25 - 3.25 / 4, scores=losses)
+    assert found.pop("ability") == dict(
+        metric="loss", level=4.25 - 3.25 / 4, scores=losses, version=2
+    )
     assert found == dict(
         chance_loss=6.25,
         ideal_loss=1,
@@ -1265,9 +1278,9 @@ def test_the_references_against_a_count_by_hand():
 
 def test_a_simpler_algorithm_that_is_worse_than_chance_does_not_lower_the_goal():
     wrong = dict(simpler=lambda self, b: {"wrong": -9 * torch.eye(4)[b.y]})
-    task = slipped(lambda b: {}, **wrong)
+    task = slipped(lambda b: {}, ideal=lambda self, b: 99 * torch.eye(4)[b.y], **wrong)
     found = train.references(task, train.held_out(task, 8))
-    assert found["ability"]["level"] == pytest.approx(math.log(4) / 2)
+    assert found["ability"]["level"] == pytest.approx(math.log(4) / 10)
 
 
 def test_the_references_are_scored_against_the_true_row_and_not_one_draw():
@@ -1773,6 +1786,99 @@ def test_kills_at_random_moments(flags):
     assert_same_run("whole", "broken")
 
 
+def python(text, *words, seconds=120):
+    """Run a script in a group of its own, which is killed whole if it hangs."""
+    Path("script.py").write_text(text)
+    how = dict(stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True)
+    env = os.environ | dict(PYTHONPATH=str(ROOT))
+    with subprocess.Popen([sys.executable, *words, "script.py"], env=env, **how) as process:
+        try:
+            output, _ = process.communicate(timeout=seconds)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+    return process.returncode, output
+
+
+@pytest.mark.parametrize(
+    ("number", "kind"), [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)]
+)
+def test_a_stop_is_no_error_that_a_sweep_could_step_over(number, kind):
+    with interrupted_at(1, number), pytest.raises(kind), contextlib.suppress(Exception):
+        fit(Markov(context=4), out="a")
+    assert train.read("a").step == 1
+
+
+POOL = """
+import multiprocessing, os, signal, time, train
+from concurrent.futures import ProcessPoolExecutor
+from tasks import Markov
+def job(seed):
+    train.fit(Markov(context=4), steps=1e5, eval_size=8, seed=seed, out=str(seed), device="cpu")
+signal.signal(signal.SIGINT, signal.default_int_handler)
+fork = multiprocessing.get_context("fork")
+with {pool} as pool:
+    {start}(job, [0, 1])
+    while len(list(os.popen("ls 0/snapshots 2> /dev/null"))) < 2:
+        time.sleep(0.1)
+    {end}
+"""
+
+
+@linux
+@slow
+@pytest.mark.parametrize(
+    ("pool", "start", "end"),
+    [
+        ("fork.Pool(1)", "pool.imap", "1 / 0"),
+        ("fork.Pool(1)", "pool.imap", "os.killpg(0, signal.SIGINT); time.sleep(9)"),
+        ("ProcessPoolExecutor(1, fork)", "pool.map", "os.killpg(0, signal.SIGINT); time.sleep(9)"),
+        ("ProcessPoolExecutor(1, fork)", "pool.map", "os.killpg(0, signal.SIGTERM)"),
+    ],
+)
+def test_a_worker_that_is_stopped_saves_and_ends(pool, start, end):
+    code, output = python(POOL.format(pool=pool, start=start, end=end), seconds=60)
+    assert code and f"saved at step {train.read('0').step}," in output
+    assert not Path("1").exists()
+
+
+FORKED = """
+import multiprocessing, torch
+{first}
+torch.set_num_threads(2)
+torch.ones(2**20).exp()
+def job(threads):
+    import tasks, train
+    run = train.fit(tasks.Markov(), steps=2, threads=threads, device="cpu", {more})
+    return run.step
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    print(pool.map(job, {threads}))
+"""
+
+
+@linux
+@slow
+@pytest.mark.parametrize(
+    ("first", "threads", "more"), [("import train", [1, 0, 2], "save='a.pt'"), ("", [1], "")]
+)
+def test_a_forked_worker_trains_after_its_parent_has_used_threads(first, threads, more):
+    code, output = python(FORKED.format(first=first, threads=threads, more=more), seconds=60)
+    assert (code, output.splitlines()[-1]) == (0, str([2] * len(threads)))
+
+
+@posix
+@slow
+@pytest.mark.parametrize("words", [f"train.py {TINY} --out a", "tasks.py ", "probe.py --help"])
+def test_a_pipe_that_nobody_reads_ends_a_command_quietly(words, monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    reading, writing = os.pipe()
+    os.close(reading)
+    result = subprocess.run(command(*words.split(" ", 1)), stdout=writing, stderr=subprocess.PIPE)
+    os.close(writing)
+    assert (result.returncode, re.sub(rb"  \.\.\. .*\n", b"", result.stderr)) == (0, b"")
+    assert "train" not in words or train.read("a").finished
+
+
 # train.py: flags and machines --------------------------------------------------------------------
 
 
@@ -1797,7 +1903,8 @@ def test_kills_at_random_moments(flags):
         ("--squared-relu", "--mlp"),
         ("--task relay --preset paper", "--preset"),
         ("--task compose --width 4096 --layers 100", "limit"),
-        ("--task modexp --eval-size 1e6", "limit"),
+        ("--task modexp --eval-size 1e6", "--eval-size"),
+        ("--task modexp --p 593 --batch-size 6e4", "--batch-size"),
         ("--arch standard --context 2000 --heads 128 --width 128", "limit"),
         ("--task regression --ex 3", "--ex"),
         ("--task sorting", "regression"),
@@ -2133,6 +2240,65 @@ def test_two_processes_end_where_one_does(task):
     assert [row["sequences"] for row in log("two")] == [0, 8, 16]
 
 
+THREADS_AT_EXIT = """
+import atexit, pathlib, train, tasks
+names = lambda: [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+atexit.register(lambda: print("at exit:", sum("gloo" in name for name in names())))
+train.fit(tasks.Markov(context=4), steps=2, eval_size=8, device="cpu")
+print("running:", any("gloo" in name for name in names()))
+"""
+
+
+@linux
+@slow
+def test_torchruns_threads_end_before_python_does():
+    """One that is left can abort the process, though only now and then."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    words = f"-m torch.distributed.run --master-addr 127.0.0.1 --master-port {port}"
+    code, output = python(THREADS_AT_EXIT, *words.split())
+    assert (code, output.splitlines()[-2:]) == (0, ["running: True", "at exit: 0"])
+
+
+def test_a_replay_warms_up_and_records_on_one_stream_of_its_own_device(monkeypatch):
+    """torch.cuda is a stand-in here, which notes the stream of each pass and each wait."""
+    events, streams, errors = [], ["usual"], []
+
+    class Stream(str):
+        def wait_stream(self, other):
+            events.append(f"{self} waits for {other}")
+
+    @contextlib.contextmanager
+    def on(stream):
+        streams.append(stream)
+        yield
+        streams.pop()
+
+    def backward(x):
+        if errors:
+            raise errors[0]
+        events.append(f"pass on {streams[-1]}")
+
+    stand_in = types.SimpleNamespace(
+        Stream=Stream,
+        stream=on,
+        current_stream=lambda: Stream(streams[-1]),
+        graph=lambda graph, stream="first", **_: on(stream),
+        CUDAGraph=lambda: types.SimpleNamespace(replay=lambda: events.append("replay")),
+    )
+    model, x = torch.nn.Linear(1, 1, device="meta"), torch.ones(1)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "cuda", stand_in)
+        step = replay.Replay(backward, model)
+        step(x), step(x), step(x)
+        warm_up = ["meta waits for usual", "pass on meta", "usual waits for meta"]
+        assert events == [*warm_up, "pass on meta", "replay", "replay"]
+        for error, advice in [(torch.OutOfMemoryError, "--batch-size"), (RuntimeError, "reads")]:
+            errors[:] = [error()]
+            with pytest.raises(UserError, match=advice):
+                step.record([x])
+
+
 # train.py: a task of one's own -------------------------------------------------------------------
 
 
@@ -2202,6 +2368,35 @@ def test_a_slip_in_a_task_is_explained_before_any_folder_is_made(slip):
     with pytest.raises(UserError, match=advice):
         fit(slipped(change, **methods))
     assert os.listdir() == []
+
+
+def cut_short(b, last):
+    return dict(x=b.x[:, : last + 1], at=[0, 1, last])
+
+
+@pytest.mark.parametrize("where", ["train", "test"])
+@pytest.mark.parametrize(
+    "change",
+    [cut_short, lambda b, n: dict(at=[0, 1, n]), lambda b, n: dict(weights=np.eye(3)[n - 3])],
+)
+def test_a_sampler_that_draws_its_layout_once_in_each_call_is_refused(change, where, monkeypatch):
+    def sample(self, rng, batch_size, split="train", real=Relay.sample):
+        batch = real(self, rng, batch_size)
+        return replace(batch, **change(batch, rng.integers(4, 6) if split == where else 5))
+
+    saved(starting.start(Relay()), "a.pt")
+    monkeypatch.setattr(Relay, "sample", sample)
+    assert "pad" in refusal(tiny, "--task relay")
+    assert "pad" in refusal(probe.main, "decode a.pt --size 20 --fit 20".split())
+    assert os.listdir() == ["a.pt"]
+
+
+def test_the_splits_may_have_lengths_of_their_own():
+    def sample(self, rng, batch_size, split="train"):
+        batch = Relay.sample(self, rng, batch_size)
+        return replace(batch, **cut_short(batch, 5 if split == "test" else 3))
+
+    assert fit(type("Mine", (Relay,), dict(sample=sample))()).finished
 
 
 def test_an_inherited_ideal_that_is_worse_than_chance_is_refused():
@@ -2336,6 +2531,28 @@ def test_activations_of_a_model_wired_by_hand(relay, monkeypatch):
     assert found[0, "resid"][..., 30:].max() == 0
 
 
+MEMORY = """
+import resource, probe, train
+model, task = train.load({path!r})
+x = train.held_out(task, 4000).x
+probe.activations(model, x[:200], ["resid", "z", "mlp"], [-1])
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+kept = probe.activations(model, x, ["resid", "z", "mlp"], [-1]).values()
+growth = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+print(1024 * growth / sum(each.nbytes for each in kept))
+"""
+
+
+@linux
+@slow
+@as_shipped
+def test_activations_need_little_more_memory_than_they_keep():
+    launcher = "import subprocess, sys; subprocess.run([sys.executable, sys.argv[1]])"
+    text = MEMORY.format(path=str(ROOT / "pretrained/modexp-10-10-4.pt"))
+    _, output = python(text, "-c", launcher)  # A child of ours would start with our own peak.
+    assert 0.3 < float(output.split()[-1]) < 3
+
+
 def test_attention_by_block_is_a_mean_over_the_last_blocks_positions():
     batch, patterns = train.held_out(Modexp(11, "3-3-2"), 2), torch.zeros(16, 16)
     patterns[[12, 13, 14, 15], [0, 6, 11, 15]] = 1  # the blocks start at 0, 6 and 12
@@ -2400,6 +2617,51 @@ def test_a_vote_needs_every_token_and_a_match_needs_a_copy_that_comes_in_time():
     assert not probe.induction(model, task, batch)["has_vote"]
     same_layer, earlier = (probe.parent_messages(model, task.graph(), [(0, 1)], i) for i in (0, 1))
     assert not same_layer.any() and torch.equal(earlier[0, :, 50:53], torch.eye(3))
+
+
+@dataclass
+class LookUp(Task):
+    """The keys 3 and 4 each get a value from 0 to 2. Then comes one of them again."""
+
+    shift: int = 0  # from a value's token to its class
+
+    shape = (7, 7, 5)
+
+    def sample(self, rng, batch_size, split="train"):
+        values = rng.integers(3, size=(batch_size, 2))
+        asked = rng.integers(2, size=batch_size)
+        x = np.column_stack([0 * asked + 3, values[:, 0], 0 * asked + 4, values[:, 1], asked + 3])
+        y = np.take_along_axis(values, asked[:, None], 1) + self.shift
+        return Batch(x, y, [4], [1])
+
+    def graph(self):
+        return np.array([[-1, 0, -1, 2, -1]])
+
+
+@as_shipped
+def test_a_look_ups_vote_is_judged_on_its_answers_and_its_copy_can_be_the_embeddings():
+    config = Config(d_in=7, d_out=7, layers=1, heads=1, width=14, smear=True)
+    model, I = Transformer(config).requires_grad_(False), torch.eye(14)
+    attn, model.embed.table[:], model.embed.previous[:] = model.blocks[0].attn, *(50 * I).split(7)
+    attn.Q[0], attn.K[0], attn.V[0], attn.O[0] = 9 * I, torch.ones(7).diag(-7), I, 99 * I
+    model.unembed[:] = I[:, :7] * (torch.arange(7) < 3)  # Only the values vote for themselves.
+    batch = train.held_out(LookUp(), 200)
+
+    def headings(task=None):
+        task = task or LookUp()
+        [panels] = probe.Induction()(model, task, train.held_out(task, 200))
+        return [panel["says"] for panel in panels]
+
+    assert train.evaluate(model, LookUp(), batch)["accuracy"] == 1
+    assert [says[:7] for says in headings()] == ["1. Copy", "2. Matc", "3. Vote"]
+    assert "embedding" in headings()[0]
+    assert "not judged" in headings(LookUp(shift=4))[2]
+    model.unembed[0, 3] = 2  # A key's logit is no rival, since another path may hold it down.
+    assert probe.induction(model, LookUp(), batch)["has_vote"]
+    model.unembed[0, 1] = 2
+    assert not probe.induction(model, LookUp(), batch)["has_vote"]
+    two_back = type("Mine", (LookUp,), dict(graph=lambda _: np.array([[-1, -1, 0, 1, 2]])))
+    assert "embedding" not in headings(two_back())[0]
 
 
 def test_the_heads_of_a_circuit_where_they_disagree():
@@ -2479,6 +2741,33 @@ def test_probes_that_use_all_their_iterations_say_nothing_of_it():
     torch.set_num_threads(2)
     alone = probe.linear_probe(features[:, 0], labels[:, 0], 200)
     assert (probe.probe_each_shot(features, labels, 200)[:, 0] == alone).all()
+
+
+@pytest.mark.parametrize(
+    ("fitted", "scored", "cause"),
+    [
+        (np.arange(400) % 4, 4 + np.arange(400) % 4, "100%"),
+        (np.arange(400) % 4, 2 + np.arange(400) % 4, "50%"),
+        (np.full(400, 0.1), np.full(400, 0.1), "vary"),
+        (np.full(400, 0.1, "float32"), np.full(400, 0.1, "float32"), "vary"),
+        (np.arange(400.0), np.arange(400) / 10 + 0.1 - np.arange(400) / 10, "vary"),
+        (np.zeros(400), np.arange(400.0), "vary"),
+    ],
+)
+def test_a_latent_that_no_probe_could_read_is_refused(fitted, scored, cause, relay):
+    model, _, batch = relay
+    both = (replace(batch, latents={"odd": each[:, None]}) for each in (fitted, scored))
+    with pytest.raises(UserError, match=cause) as refused:
+        probe.decode(model, *both, ["odd"])
+    assert "odd" in str(refused.value)
+    with pytest.raises(UserError, match=cause):
+        probe.linear_probe(rng().normal(size=(800, 2)), np.append(fitted, scored), 400)
+
+
+def test_a_small_sample_that_misses_classes_by_luck_is_still_probed():
+    for seed, (classes, cut, size) in enumerate([(59, 60, 60), (59, 100, 1000), (9, 40, 20)] * 50):
+        labels = rng(seed).integers(classes, size=cut + size)
+        assert checks.check_labels(labels, cut, "y") is None
 
 
 def test_a_probes_r_squared_is_against_the_mean_and_not_against_zero():
@@ -2674,12 +2963,13 @@ def test_holding_a_head_at_its_mean_keeps_each_positions_own_mean():
     assert held.flatten().tolist() == [0, 1, 4, 5, 4, 5, 4, 5]
 
 
-def test_ablate_refuses_too_many_sequences_before_any_pass():
+@pytest.mark.parametrize("analysis", [probe.Ablate, probe.Trace])
+def test_too_many_sequences_are_refused_before_any_pass(analysis):
     model, task = building.untrained(Config(positions=48, width=128)), Relay(vocab=3)
     model.embed.register_forward_hook(lambda *_: pytest.fail("it ran the model"))
     x = torch.zeros(1, 48, dtype=torch.long).expand(100_000, 48)
-    with pytest.raises(UserError, match="limit"):
-        probe.Ablate()(model, task, replace(train.held_out(task, 2), x=x))
+    with pytest.raises(UserError, match=r"limit.*--size"):
+        analysis()(model, task, replace(train.held_out(task, 2), x=x, at=torch.tensor([1, 3, 47])))
 
 
 @as_shipped
@@ -2746,6 +3036,18 @@ def test_trace_against_whole_forward_passes(task):
         assert [*found.writers[layer], found.streams[layer]] == pytest.approx(wanted, abs=1e-3)
 
 
+def test_the_distance_between_unrelated_answers_ignores_their_level():
+    y = torch.tensor([[[100.0, 7]], [[101, 7]], [[103, 9]]])  # The steps are 1, 8 and 13, squared.
+    assert probe.unrelated_distance(Batch(None, y, None, None)) == pytest.approx(22 / 3)
+
+
+@as_shipped
+def test_trace_runs_the_models_own_forward(relay, monkeypatch):
+    forward = Transformer.forward
+    monkeypatch.setattr(Transformer, "forward", lambda *args: 0 * forward(*args))
+    assert not any(part.moves_the_answer for part in probe.trace(relay[0], relay[2]))
+
+
 @pytest.mark.parametrize("task", [Markov(context=5), Regression(examples=3)])
 def test_trace_finds_no_route_in_a_model_that_hardly_answers(task):
     model = starting.start(task).model
@@ -2806,6 +3108,12 @@ def test_interchange_is_scored_on_the_test_pairs(relay):
     command = probe.Interchange(latents="first", layer=1, shot=1, rank=4, fit=200, steps=40)
     [[panel]] = command(model, task, lying)
     assert panel["series"]["learned"] < 0.05 and "at shot 1" in panel["says"]
+
+
+def test_a_swap_goes_in_the_layer_whose_trial_went_best(monkeypatch):
+    monkeypatch.setattr(probe.SwapSearch, "trial", lambda _, layer, *more: [0.2, 0.9, 0.4][layer])
+    model, batch = starting.start(Relay(), layers=4).model, train.held_out(Relay(), 50)
+    assert probe.learn_swap(model, Relay(), batch, "first", steps=0).layer == 1
 
 
 def test_a_swap_that_would_not_change_the_answer_is_not_counted():
@@ -2956,10 +3264,11 @@ def rows_of(*losses, every=10, **levels):
 
 def test_updates_to_a_goal_by_hand():
     rows = rows_of(3, 2.1, 1.9, 1.5)
-    found = [transfer.updates_to(rows, share) for share in (None, 0.75, 0.9, 0)]
+    found = [transfer.updates_to(rows, share) for share in (0.5, 0.75, 0.9, 0)]
     assert found == pytest.approx([15, 30, math.inf, 0])
-    assert transfer.lasting_crossing(rows_of(3, 1, 3), 0.5)[1] == math.inf  # met, and lost again
-    assert goals.goal_of(rows_of(3, ideal_loss=1, simpler_loss=1.8)).level == pytest.approx(1.4)
+    assert transfer.updates_to(rows_of(3, 2, 1)) == pytest.approx(18)  # The goal is 1.2.
+    assert transfer.updates_to_keep(rows_of(3, 1, 3), 0.5) == math.inf  # met, and lost again
+    assert goals.goal_of(rows_of(3, ideal_loss=1, simpler_loss=1.8)).level == pytest.approx(1.08)
     assert transfer.spread([30, math.inf, 10]) == "30 (30, never, 10)"
 
 
@@ -3020,6 +3329,7 @@ def test_a_goal_that_even_the_ideal_misses_times_no_run(task, capsys):
     assert transfer.updates_to(rows) == math.inf
     transfer.summarise("a", [rows], [0], None)
     assert "even the ideal" in printed(capsys)
+    assert "even the ideal" in transfer.speed_ups([rows], [rows], None)
 
 
 def test_a_goal_that_something_simpler_meets_times_no_run():
@@ -3030,6 +3340,89 @@ def test_a_goal_that_something_simpler_meets_times_no_run():
     assert transfer.updates_to(rows) == pytest.approx(15)
 
 
+def test_a_coin_flip_between_the_two_possible_answers_gets_no_time():
+    task = slipped(
+        lambda b: dict(y=b.y % 2), ideal=lambda s, b: 99 * torch.eye(6)[b.y], shape=(6,) * 3
+    )
+    test = train.held_out(task, 100)
+    coin = torch.tensor([9.0, 9, 0, 0, 0, 0]).expand(100, 3, 6)
+    assert transfer.updates_to(log_that_scores_like(coin, task, test)) == math.inf
+    assert transfer.updates_to(log_that_scores_like(task.ideal(test), task, test)) == pytest.approx(
+        0.9
+    )
+
+
+@pytest.mark.parametrize(
+    ("task", "share"),
+    [(Markov(answers="all"), 0.9), (Markov(), 0.5), (Markov(3, answers="all"), 0.5)],
+)
+def test_only_2_grams_with_all_answers_must_come_nine_tenths_of_the_way(task, share):
+    found = train.references(task, train.held_out(task, 200))
+    way = found["simpler_loss"] - found["ideal_loss"]
+    assert found["ability"]["level"] == pytest.approx(found["simpler_loss"] - share * way)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--task regression --examples 4 --noise 10 --source link=lin --target link=quad",
+        "--task relay --source task=markov,vocab=4,context=5 --target vocab=4",
+    ],
+)
+def test_without_an_ideal_no_goal_is_made_up(words, capsys, drawn):
+    transfer.main(f"compare {words} --seeds 0 {TINY}".split())
+    assert re.search(r"speed-up not measured[^=]*--share", printed(capsys))
+    [folder] = Path("runs").glob("*-from-*")
+    transfer.main(["report", folder])
+    text = printed(capsys)
+    assert "--share" in text and f"loss {log(folder)[-1]['loss']:.3f}" in text
+    assert "never" not in text and "NaN" not in Path(folder, "log.jsonl").read_text()
+    assert len(drawn) == 2 and "goal" not in str([panel.get("levels") for panel in drawn[1][0]])
+    with pytest.raises(UserError, match="share"):
+        transfer.updates_to(log(folder))
+    transfer.main(["report", folder, "--share", "0.99"])  # This level may be out of reach.
+    assert "not reached" in (text := printed(capsys)) and "never" not in text
+
+
+@pytest.mark.parametrize(("ideal", "level"), [(None, 0.5), (True, math.log(4) / 2)])
+def test_a_tasks_own_goal_stands_even_halfway_or_without_an_ideal(ideal, level):
+    task = slipped(
+        lambda b: {},
+        ideal=lambda s, b: ideal and 99 * torch.eye(4)[b.y],
+        ability=lambda s, simpler, best: ("loss", (simpler + best) / 2 if ideal else 0.5),
+    )
+    assert goals.goal_of(fit(task).rows).level == pytest.approx(level, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("scores", "more", "then", "now"),
+    [
+        (dict(ideal=1), {}, 2, 1.2),
+        (dict(ideal=1), {}, 2.5, 2.5),  # a task's own goal, or regression's
+        ({}, {}, 1.5, None),
+        ({}, {}, 0.7, 0.7),
+        ({"averaging the y's": 2}, {}, 1.5, None),
+        ({"counting symbols": 2, "ideal": 1}, {}, 1.5, 1.5),
+        ({"counting symbols": 2, "ideal": 1}, dict(loss_by_shot=[1]), 1.5, 1.1),
+        (
+            {"counting symbols": 2, "counting 2-grams": 2, "ideal": 1},
+            dict(loss_by_shot=[1]),
+            1.5,
+            1.5,
+        ),
+    ],
+)
+def test_a_log_whose_goal_has_no_version_gets_todays(scores, more, then, now):
+    ability = dict(metric="loss", level=then, scores=dict(chance=3) | scores)
+    assert goals.goal_of([dict(ability=ability) | more]).level == pytest.approx(now)
+
+
+def test_an_older_logs_ideal_is_no_simpler_algorithm():
+    row = dict(loss_by_shot_of_ideal=[1, 1], loss_by_shot_of_a=[5, 3], loss_by_shot_of_b=[2, 4])
+    assert older.row(row)["simpler_loss"] == 3
+    assert "simpler_loss" not in older.row(dict(loss_by_shot_of_ideal=[1, 1]))
+
+
 @as_shipped
 def test_an_older_log_gets_todays_goal_or_a_refusal(capsys, drawn):
     def reported(name):
@@ -3037,7 +3430,7 @@ def test_an_older_log_gets_todays_goal_or_a_refusal(capsys, drawn):
         updates = re.search(r"updates to the goal (\w+)", printed(capsys))[1]
         return train.read(ROOT / f"pretrained/{name}.pt").rows, updates
 
-    assert reported("modexp-0-0-24")[1] == "never"
+    assert reported("modexp-0-0-24")[1] == "not"  # reached. Its log has no ideal zero-shot score.
     for name, metric, level in [
         ("modexp-4-4-16", "zero_shot", 0.9),
         ("markov-n3-all", "loss", 0.51),
@@ -3064,7 +3457,7 @@ def test_runs_are_printed_under_their_own_goals(capsys, drawn):
     ]
     assert list(drawn[0][0][0]["levels"]) == ["chance 3.000"]  # The others would not say whose.
     transfer.main(["report", "a", "c"])
-    assert "Goal" not in printed(capsys) and drawn[1][0][0]["levels"]["goal 2.000"] == 2
+    assert "Goal" not in printed(capsys) and drawn[1][0][0]["levels"]["goal 1.200"] == 1.2
 
 
 def test_a_fine_tunes_time_has_all_its_sources_updates_beside_it(capsys, drawn):
@@ -3078,7 +3471,7 @@ def test_a_fine_tunes_time_has_all_its_sources_updates_beside_it(capsys, drawn):
         fit(task, init=middle, seed=seed, steps=1, out=f"last-seed{seed}")
     [line] = logs.group([Path("last-seed0"), Path("last-seed1")])
     assert [each.earlier_updates for each in line.seeds] == [5, 7]
-    capsys.readouterr(), transfer.summarise("a", [rows_of(3, 1)] * 2, [5, 7], None)
+    capsys.readouterr(), transfer.summarise("a", [rows_of(3, 1)] * 2, [5, 7], 0.5)
     assert "sources' updates 11 (10, 12)" in printed(capsys)
     unknown = fit(task, init=fit(task, init=middle.model, out="from-a-model"), out="after-it")
     assert math.isnan(train.read(unknown.path).updates)
@@ -3102,18 +3495,21 @@ def test_a_sweep_is_printed_and_drawn_in_order_of_size(setting, values, capsys, 
 
 @slow
 @as_shipped
-def test_a_speed_up_does_not_depend_on_the_evaluations(capsys, drawn):
+def test_a_speed_up_to_the_default_goal_does_not_depend_on_the_evaluations(capsys, drawn):
     found = []
     for every in (100, 10):
-        words = "compare --answers all --source n=2 --target n=3 --steps 300 --seeds 0 --context 20"
-        words += " --share 0.68"
-        transfer.main(f"{words} --eval-every {every}".split())
-        numbers = re.search(
-            r"speed-up (\S+)x \(the evaluations allow (\S+)x to (\S+)x", printed(capsys)
-        )
-        found.append(list(map(float, numbers.groups())))
-    (coarse, low, high), (fine, *_) = found
-    assert low <= fine <= high and coarse == pytest.approx(fine, rel=0.2)
+        words = "compare --answers all --source n=2 --target n=3 --steps 600 --seeds 0 --context 20"
+        transfer.main(f"{words} --eval-every {every} --eval-size 100".split())
+        found.append(float(re.search(r"speed-up (\S+)x \(\1x\)", printed(capsys))[1]))
+
+    updates = {}
+    for run in map(train.read, Path("runs").iterdir()):
+        if run.task.n == 3 and run.recipe.eval_every == 10:
+            halfway = (run.rows[0]["simpler_loss"] + run.rows[0]["ideal_loss"]) / 2
+            updates[bool(run.source)] = next(r["step"] for r in run.rows if r["loss"] <= halfway)
+    coarse, fine = found
+    assert fine == pytest.approx(updates[False] / updates[True], rel=0.06)
+    assert coarse == pytest.approx(fine, rel=0.2)
 
 
 def write_run(name, seed=0, losses=(3, 2), task="markov", lr=1, levels=None, **more):
@@ -3130,13 +3526,15 @@ def test_report_against_a_count_by_hand(capsys, drawn):
     for seed, last in enumerate([1, 2.2, 2]):
         write_run(f"a-seed{seed}", seed, (3, last))
     transfer.main("report a-seed0 a-seed1 a-seed2".split())
+    assert "goal never (9, never, never)" in printed(capsys)
+    transfer.main("report a-seed0 a-seed1 a-seed2 --share 0.5".split())
     assert "goal 10 (5, never, 10) gap to the ideal loss 1.000 (0.000, 1.200, 1.000)" in printed(
         capsys
     )
     transfer.main("report a-seed0 a-seed1 a-seed2 --share 0.2".split())
     assert "to the goal 4 (2, 5, 4)" in printed(capsys)
     transfer.main(["report", write_run("b", levels=dict(other=0))])
-    assert "unknown" in (text := printed(capsys)) and "gap" not in text
+    assert "--share" in (text := printed(capsys)) and "gap" not in text
 
 
 def test_a_saved_model_is_reported_from_its_own_log(capsys, drawn):
@@ -3211,16 +3609,31 @@ def test_speed_ups_against_a_count_by_hand(monkeypatch, capsys, drawn):
         return train.Run(None, task, train.Recipe(seed=seed), *source, step=100 + seed, rows=rows)
 
     monkeypatch.setattr(train, "fit", trained)
-    transfer.main("compare --source n=2 --source parents=free --target n=3".split())
+    transfer.main("compare --source n=2 --source parents=free --target n=3 --share 0.5".split())
     text = printed(capsys)
-    assert re.search(r"121 \(110, 121, 132\) .* speed-up 3.00x .*2.50x to 6.00x\)", text)
+    assert re.search(r"121 \(110, 121, 132\) .* \(4.00x, 3.00x, over 3.33x\)", text)
     assert "never (never, 131, never)" in text
     assert re.findall(r"in common (\S+)", text) == ["0.97", "0.25"]
     transfer.main("compare --source n=2 --target n=3 --share 0.25".split())
-    assert "speed-up 3.67x" in printed(capsys)  # 55 updates against 15
-    slow, fast = ([(t, t, t) for t in times] for times in ([40, 60, 900], [10, 20, 90]))
-    assert transfer.speed_up(slow, fast).startswith("3.00x")  # of the medians, and not the means
-    assert transfer.speed_up([(100, math.inf, math.inf)], [(20, 22, 25)]).startswith("over 4.00x")
+    assert "(7.00x, 3.67x, over 4.00x)" in printed(capsys)  # 35 updates against 5, and so on
+
+
+@pytest.mark.parametrize(
+    ("scratch", "tuned", "wanted"),
+    [
+        ([39, 70, 52], [50, 50, 50], "1.04x (0.78x, 1.40x, 1.04x)"),
+        ([20, 60, 90], [40, 10, 90], "1.00x (0.50x, 6.00x, 1.00x)"),  # Each seed has its own pair.
+        ([20, 60, 999], [10, 20, 10], "3.00x (2.00x, 3.00x, over 10.00x)"),
+        ([20, 999, 999], [10, 20, 10], "over 5.00x (2.00x, over 5.00x, over 10.00x)"),
+        ([20, 60, 999], [999, 20, 999], "under 3.00x (under 0.20x, 3.00x, unknown)"),
+        ([20], [0], "it starts at the goal (it starts at the goal)"),
+    ],
+)
+def test_each_seeds_ratio_stands_beside_the_median(scratch, tuned, wanted):
+    def logs_of(times):
+        return [rows_of(*(1.2 + (t - step) / 100 for step in range(0, 101, 10))) for t in times]
+
+    assert transfer.speed_ups(logs_of(scratch), logs_of(tuned), None) == wanted
 
 
 COMPARE = f"compare --source n=2 --target n=3 --context 4 --seeds 0,1 {TINY} --steps 1".split()
@@ -3334,6 +3747,50 @@ def test_a_transplant_keeps_the_named_weights_and_is_a_run_of_its_own(capsys):
         assert "blocks.0.attn.Q" in refusal(
             transfer.main, ["transplant", "a", "--save=c.pt", *words]
         )
+
+
+def test_a_transplants_default_start_is_none_of_its_ancestors():
+    run, starts = fit(Markov(context=4), seed=1), []
+    for seed in (0, 0, 2):
+        starts.append(building.untrained(run.model.config, run.recipe.seed).unembed)
+        new = transfer.transplant(run, "blocks.0.*")
+        assert not any(torch.equal(new.model.unembed, start) for start in starts)
+        starts.append(new.model.unembed)
+        run = fit(run.task, init=new, seed=seed, out="a", overwrite=True)
+
+
+@as_shipped
+def test_a_list_of_patterns_is_the_same_as_their_text():
+    run = fit(Markov(context=4))
+    for make in (transfer.transplant, lambda run, reset: transfer.graft(run, reset=reset)):
+        wanted = make(run, "*.V,unembed")
+        for found in (make(run, ["*.V", "unembed"]), make(run, ("*.V", "unembed"))):
+            torch.testing.assert_close(found.model.state_dict(), wanted.model.state_dict())
+            assert found.origin == wanted.origin
+
+
+@as_shipped
+def test_a_start_that_keeps_nothing_is_not_charged_with_its_sources_updates(capsys, drawn):
+    tiny("--context 4 --steps 5 --out a")
+    for words, earlier in [
+        (["transplant", "--weights="], 0),
+        (["transplant", "--weights=all but *"], 0),
+        (["graft", "--reset=*"], 0),
+        (["transplant", "--weights=unembed"], 5),
+    ]:
+        transfer.main([*words, "a", "--save", "b.pt"]), tiny("--init b.pt --out b --overwrite")
+        capsys.readouterr(), transfer.main(["report", "b", "--share", "0.5"])
+        assert not re.search("unfinished" if earlier else "source", printed(capsys))
+        assert train.read("b").updates == 2 + earlier
+    stored = {"steps": 5, "step": 0, "from steps": 5, "from transplant": "nothing", logs.EARLIER: 5}
+    assert older.with_earlier_updates(stored)[logs.EARLIER] == 0
+
+
+def test_the_last_layers_copying_is_that_of_all_its_heads():
+    model = Transformer(Config("onehot", 2, 2, 1, heads=2)).requires_grad_(False)
+    attn, model.unembed[:] = model.blocks[1].attn, torch.eye(3)[:, :2]
+    attn.V[:], attn.O[0], attn.O[1] = torch.eye(3), torch.eye(3), 5 * torch.eye(3).roll(1, 1)
+    assert transfer.copying(model).tolist() == [[1, 5], [0, 1]]
 
 
 @as_shipped
@@ -3477,6 +3934,13 @@ def test_curves_stand_beside_uniform_attention_and_under_their_own_steps():
     [parent] = plots.pick(panels, "top head on parent 1")
     assert list(parent["levels"].values()) == [0.1]
     assert ys(panels[-1]) == {f"{n} updates": [n, n] for n in (1, 2, 3)} | {"ideal": [1, 1]}
+
+
+@pytest.mark.parametrize(("last", "highest"), [(1.5, 3), (5, 5)])
+def test_the_loss_axis_ends_a_little_above_chance_or_the_highest_end(last, highest):
+    runs = write_run("tuned", losses=(30, last)), write_run("scratch", losses=(3.1, 2))
+    low, high = plots.figure(plots.training(*runs)).axes[0].get_ylim()
+    assert 0.5 < low < 1 and highest < high < 1.1 * highest
 
 
 def test_a_line_through_dots_joins_their_medians():
@@ -4130,40 +4594,57 @@ def test_a_silent_loop_says_the_time_that_is_left(monkeypatch, capsys):
     for _ in waiting.progress(range(2), "layers"):
         for _ in waiting.progress(range(3), "heads"):
             now[0] += 2
-    # At 4 s no layer is done, so the heads speak. At 8 s one layer has taken all of that time.
-    lines = ["  ... 2 of 3 heads, ETA 0:00:02", "  ... 1 of 2 layers, ETA 0:00:08"]
-    assert capsys.readouterr() == ("", "\n".join(lines) + "\n")
+    # At 4 s the heads speak. At 6 s so do the layers, of which one has taken all that time.
+    heads, layers = "  ... 2 of 3 heads, ETA 0:00:02\n", "  ... 1 of 2 layers, ETA 0:00:06\n"
+    assert capsys.readouterr() == ("", heads + layers + heads)
     for _ in waiting.progress(range(9), "updates"):  # This one is never silent for long.
         cli.say("a row of the log")
         now[0] += 2
-    for _ in waiting.progress(range(9), "updates"):
-        break
-    assert not capsys.readouterr().err and not waiting.RUNNING
+    assert not capsys.readouterr().err
+
+    half_read = transfer.snapshots(fit(Markov(context=4)))
+    next(half_read), next(half_read)
+    for _ in waiting.progress(range(3), "heads"):
+        now[0] += 2
+    assert capsys.readouterr().err == heads
 
 
 CROWDED = """
-import os, time, torch
+import ctypes, os, time, torch
 from nanoicl import sharing
+os.cpu_count = lambda: 256
+os.sched_getaffinity = lambda pid: set(range(int(os.environ["CORES"])))
 sharing.seconds_kept_waiting = lambda: time.monotonic() * float(os.environ["WAITING"])
+torch.set_num_threads(int(os.environ["THREADS"]))
 teams = []
-real = sharing.keep_spare_threads
-sharing.keep_spare_threads = lambda openmp: teams.append(1) or real(openmp)
+class Library(ctypes.CDLL):
+    def GOMP_parallel(self, function, data, size, flags):
+        teams.append(size)
+        self["GOMP_parallel"](function, data, size, flags)
+ctypes.CDLL = Library
 import train
 time.sleep(1)
-print(len(teams) > 0)
+print(max(teams, default=0))
 """
 
 
 @slow
-@pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="needs Linux")
+@linux
 @pytest.mark.parametrize(
-    "variables, gives_way",
-    [("WAITING=1", True), ("WAITING=0.1", False), ("WAITING=1,OMP_WAIT_POLICY=ACTIVE", False)],
+    ("variables", "team"),
+    [
+        ("", 3),
+        ("WAITING=0.1", 0),
+        ("OMP_WAIT_POLICY=ACTIVE", 0),
+        ("CORES=1", 0),
+        ("THREADS=1", 0),
+        ("CORES=256", 0),
+    ],
 )
-def test_we_give_way_on_a_crowded_machine_unless_the_user_has_chosen(variables, gives_way):
-    env = os.environ | cli.assignments(variables)
+def test_on_a_crowded_machine_the_spare_threads_follow_our_own_cores(variables, team):
+    env = os.environ | dict(WAITING="1", CORES="3", THREADS="2") | cli.assignments(variables)
     output = subprocess.check_output([sys.executable, "-c", CROWDED], cwd=ROOT, env=env, text=True)
-    assert output.strip() == str(gives_way)
+    assert int(output) == team
 
 
 def test_a_race_ends_at_the_result_or_at_its_limit():

@@ -95,8 +95,9 @@ def train(run: Run, out: Path, compile: bool = False) -> None:
                 seconds_at_last_save = run.seconds
             if stopping:
                 break
-    if asked_to_stop():  # even if that was during the last save
-        raise cli.Stopped(f"stopped and saved at step {run.step}: add --resume to go on")
+    signal_number = asked_to_stop()  # even if it came during the last save
+    if signal_number:
+        machine.stop(signal_number, f"stopped and saved at step {run.step}, for train.py --resume")
 
 
 # A first reading can stop here. Next come the batches, the optimisers and the schedule. ----------
@@ -231,7 +232,7 @@ def predict(model: Transformer, x: Tensor, at: Positions, hook: Hooks = no_hook)
         if hook is no_hook:
             slices = progress(machine.slices(model, x), "parts of the sequences")
             return torch.cat([model(x[rows], at).cpu() for rows in slices])
-        checks.check_numbers(len(x) * machine.largest(model, x), "the number of sequences")
+        checks.check_numbers(len(x) * machine.largest(model, x), "the number of sequences, --size")
         return model(x, EVERYWHERE, hook).cpu()[:, at]
 
 

@@ -18,7 +18,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -85,57 +85,38 @@ def compare(
 
 
 def updates_to(log: Log, share: float | None = None, loss: float | None = None) -> float:
-    """The updates that a run took to gain its task's ability. Never is inf.
+    """The updates that a run took to reach its task's goal, or inf if it did not.
 
     The goal can also be a `loss`, or a `share` of the way from chance to the ideal loss.
     """
     goal = goal_of(log, share) if loss is None else Goal("loss", loss)
-    return crossing(log, goal).estimate
-
-
-class Crossing(NamedTuple):
-    """The update at which a run first met a goal. It is infinite if the run never did."""
-
-    earliest: float  # the last evaluation that missed the goal
-    estimate: float  # where a straight line from there to the next evaluation meets the goal
-    latest: float  # that next evaluation
-
-
-def crossing(log: Log, goal: Goal) -> Crossing:
+    if goal.level is None:
+        raise UserError(f"{goal.obstacle}: give a loss, or a share as in --share")
     if goal.is_met_by(log[0]):
-        return Crossing(log[0]["step"], log[0]["step"], log[0]["step"])
+        return log[0]["step"]
     for before, row in itertools.pairwise(log):
-        if goal.is_met_by(row):
+        if goal.is_met_by(row):  # Find where a straight line between the two rows meets the goal.
             change = row[goal.metric] - before[goal.metric]
             share_needed = (goal.level - before[goal.metric]) / change
-            estimate = before["step"] + share_needed * (row["step"] - before["step"])
-            return Crossing(before["step"], estimate, row["step"])
-    return never(log)
+            return before["step"] + share_needed * (row["step"] - before["step"])
+    return math.inf
 
 
-def lasting_crossing(log: Log, share: float | None) -> Crossing:
-    """A run that has lost its goal again by its end does not count as getting there."""
-    goal = goal_of(log, share)
-    return crossing(log, goal) if goal.is_met_by(log[-1]) else never(log)
+def updates_to_keep(log: Log, share: float | None) -> float:
+    """The same, but a run that has lost its goal again by its end has not got there."""
+    return updates_to(log, share) if goal_of(log, share).is_met_by(log[-1]) else math.inf
 
 
-def never(log: Log) -> Crossing:
-    return Crossing(log[-1]["step"], math.inf, math.inf)
+def speed_up(scratch: Log, tuned: Log, share: float | None) -> tuple[float, float]:
+    """One seed's ratio of updates, at the least and at the most. They differ if a run fell short.
 
-
-def speed_up(from_scratch: list[Crossing], fine_tuned: list[Crossing]) -> str:
-    """Of the median seeds, with the bounds that the evaluations put on it."""
-    slow = Crossing(*np.median(from_scratch, axis=0))
-    fast = Crossing(*np.median(fine_tuned, axis=0))
-    if fast.estimate == 0:
-        return "not measured: it starts at the goal"
-    if fast.estimate == math.inf:
-        return "not measured: it never gets there"
-    least = f"{slow.earliest / fast.latest:.2f}x"
-    if slow.estimate == math.inf:
-        return f"over {least}, since scratch never gets there"
-    most = f"{slow.latest / fast.earliest:.2f}x" if fast.earliest else "any"
-    return f"{slow.estimate / fast.estimate:.2f}x (the evaluations allow {least} to {most})"
+    Of such a run we know only that it needs more updates than it had.
+    """
+    slow = updates_to_keep(scratch, share)
+    fast = updates_to_keep(tuned, share)
+    if fast == 0:
+        return math.inf, math.inf
+    return min(slow, scratch[-1]["step"]) / fast, slow / min(fast, tuned[-1]["step"])
 
 
 def similarity(source: Task, target: Task) -> float:
@@ -164,23 +145,29 @@ def graph_of(task: Task) -> Array:
 # Which weights carry the gain? -------------------------------------------------------------------
 
 
-def transplant(run: Run, weights: str, seed: int | None = None) -> Run:
+def transplant(run: Run, weights: str | list[str], seed: int | None = None) -> Run:
     """A new model that keeps only some of a run's weights. Fine-tune it like any other.
 
     `weights` has patterns of their names, as in "blocks.0.*" or "all but blocks.0.*". The others
     are those that a run from scratch would start with, under this `seed`. So keeping "*" gives the
     plain fine-tune, and keeping "" gives that run from scratch.
     """
-    # The source's own seed would be a poor default. The kept weights were trained to work with that
-    # very start, so it would bring back part of what we mean to leave behind.
-    if seed is None:
-        seed = (run.recipe.seed + 1) % 2**32
-    recipe = replace(run.recipe, seed=seed)
-    model = starting.from_scratch(run.model.config, run.task, recipe).model
+    weights = cli.as_text(weights)
+    recipe = replace(run.recipe, seed=unused_seed(run) if seed is None else seed)
+    new = starting.from_scratch(run.model.config, run.task, recipe)
     learned = run.model.state_dict()
     kept = {name: learned[name] for name in checks.matching(weights, learned)}
-    model.load_state_dict(kept, strict=False)  # This leaves the other weights as they are.
-    return starting.made_from(run, model, run.task, transplant=weights or "nothing")
+    if not kept:  # Then it has no source, and owes nothing to the run's updates.
+        return replace(new, origin={"transplant": "nothing"})
+    new.model.load_state_dict(kept, strict=False)  # This leaves the other weights as they are.
+    return starting.made_from(run, new.model, run.task, transplant=weights)
+
+
+def unused_seed(run: Run) -> int:
+    """The kept weights learned to work with their random start, so we must not bring that back."""
+    if run.source:  # A fine-tune does not know the seed of that start, so it takes a hash.
+        return int(store.weights_hash(run.model.state_dict()), 16) % 2**32
+    return (run.recipe.seed + 1) % 2**32
 
 
 # What do the circuits hold, and do they stay put? ------------------------------------------------
@@ -203,8 +190,7 @@ def position_block(model: Transformer, length: int) -> Tensor:
 @torch.no_grad()
 def copying(model: Transformer) -> Tensor:
     """(d_in, d_out): what the last layer's heads add to the output, for each input attended to."""
-    all_heads = model.blocks[-1].attn.W_OV.sum(0)  # (D, D)
-    return (model.embed.table @ all_heads @ model.unembed).cpu()
+    return probe.vote_scores(model, layer=-1).sum(0)
 
 
 def snapshots(run: Run | str | Path, anyway: bool = False) -> Iterator[Run]:
@@ -276,7 +262,7 @@ def has_induction(task: Task, batch: Batch) -> bool:
     return task.graph() is not None and not batch.x.is_floating_point()
 
 
-def graft(run: Run, task: Task | None = None, reset: str = "") -> Run:
+def graft(run: Run, task: Task | None = None, reset: str | list[str] = "") -> Run:
     """The paper's "probing model": a copy whose first layer's QK holds a task's true parents."""
     task = task or run.task
     config = fitted(run.model, task, run.task).config
@@ -287,8 +273,9 @@ def graft(run: Run, task: Task | None = None, reset: str = "") -> Run:
     on_the_old_parent = parent_attention(run.model, run.task)[:, 0]  # (H,)
     heads = on_the_old_parent.argsort(descending=True).tolist()
 
-    model = transplant(run, f"all but {reset}").model
-    weights = model.state_dict()  # These are views of the model's weights, and not copies.
+    reset = cli.as_text(reset)
+    start = transplant(run, f"all but {reset}")
+    weights = start.model.state_dict()  # These are views of the model's weights, and not copies.
 
     # Write Q and K so that Q K^T is strength * matrix between positions, and 0 everywhere else.
     strength = 10.0  # the attention score of a true parent
@@ -300,7 +287,8 @@ def graft(run: Run, task: Task | None = None, reset: str = "") -> Run:
         Q[head] = 0
         Q[head, positions, positions] = math.sqrt(strength) * matrix
 
-    return starting.made_from(run, model, task, graft=strength, reset=str(reset))
+    source = run if start.source else start  # It may have kept none of the run's weights.
+    return starting.made_from(source, start.model, task, graft=strength, reset=reset)
 
 
 # The commands. You can skip these: each prints its numbers, and returns its panels. --------------
@@ -352,7 +340,8 @@ class Command(Settings):
 
 
 def share_flag() -> Any:
-    return flag(None, "the goal, from chance (0) to the ideal loss (1) [the task's own]", 0, 1)
+    text = "the goal, from chance (0) to the ideal loss, or to 0 if unknown (1) [the task's own]"
+    return flag(None, text, 0, 1)
 
 
 @dataclass
@@ -406,14 +395,15 @@ class Report(Command):
 def summarise(name: str, seeds: list[Log], earlier: list[float], share: float | None) -> None:
     """Print a run's goal, its time and its final metrics. `earlier` has its sources' updates."""
     goal = goal_of(seeds[0], share)
-    updates = [lasting_crossing(log, share).estimate for log in seeds]
-    lines = {"goal": str(goal), "updates to the goal": spread(updates)}
+    updates = [updates_to_keep(log, share) for log in seeds]
+    missed = "never" if goal.ideal_is_known else "not reached"  # Perhaps no model could reach it.
+    lines = {"goal": str(goal), "updates to the goal": spread(updates, missed=missed)}
     if goal.obstacle:
         lines["updates to the goal"] = f"not measured, since {goal.obstacle}; try --share"
     elif np.isnan(earlier).any():
         lines["with its sources' updates"] = "not known, since this run does not record them"
     elif any(earlier):
-        lines["with its sources' updates"] = spread(np.add(updates, earlier).tolist())
+        lines["with its sources' updates"] = spread(np.add(updates, earlier), missed=missed)
     if "ideal_loss" in seeds[0][-1]:
         gaps = [log[-1]["loss"] - log[-1]["ideal_loss"] for log in seeds]
         lines["gap to the ideal loss"] = spread(gaps, ".3f")
@@ -423,21 +413,44 @@ def summarise(name: str, seeds: list[Log], earlier: list[float], share: float | 
 def with_goal(rows: list[list[Panel]], runs: list[Log], share: float | None) -> list[list[Panel]]:
     """Draw the runs' goal across the curves of its metric, if they all have the same one."""
     goals = {goal_of(log, share) for log in runs}
-    if len(goals) == 1:
-        [goal] = goals
-        for panel in itertools.chain(*rows):
-            if (panel["xlabel"], panel["ylabel"]) == ("updates", goal.metric.replace("_", " ")):
+    for goal in goals:
+        if len(goals) == 1 and goal.level is not None:
+            for panel in curves_of(goal.metric, rows):
                 panel["levels"][f"goal {goal.level:.3f}"] = goal.level
     return rows
 
 
-def spread(values: list[float], style: str = ".0f") -> str:
+def curves_of(metric: str, rows: list[list[Panel]]) -> list[Panel]:
+    labels = ("updates", metric.replace("_", " "))
+    return [each for each in itertools.chain(*rows) if (each["xlabel"], each["ylabel"]) == labels]
+
+
+def spread(values: Any, style: str = ".0f", missed: str = "never") -> str:
     """The median, then every seed. A run that never got there counts as infinitely slow."""
 
     def text(value: float) -> str:
-        return format(value, style) if value < math.inf else "never"
+        return format(value, style) if value < math.inf else missed
 
     return f"{text(statistics.median(values))} ({', '.join(map(text, values))})"
+
+
+def speed_ups(from_scratch: list[Log], fine_tuned: list[Log], share: float | None) -> str:
+    """The median of the seeds' ratios, then every seed's."""
+    obstacle = goal_of(from_scratch[0], share).obstacle
+    if obstacle:
+        return f"not measured, since {obstacle}; try --share"
+    seeds = [speed_up(*pair, share) for pair in zip(from_scratch, fine_tuned, strict=True)]
+    each = ", ".join(times(*seed) for seed in seeds)
+    return f"{times(*np.median(seeds, axis=0))} ({each})"
+
+
+def times(least: float, most: float) -> str:
+    if least == most:
+        return f"{least:.2f}x" if least < math.inf else "it starts at the goal"
+    bounds = [f"over {least:.2f}x"] if least > 0 else []
+    if most < math.inf:
+        bounds.append(f"under {most:.2f}x")
+    return " and ".join(bounds) or "unknown"
 
 
 def show(name: str, lines: dict[str, str]) -> None:
@@ -493,20 +506,17 @@ class Compare(Command):
             if label not in sources:
                 on_the_target[label] = seeds
         for label in sources:
-            fine_tuned = self.crossings(done[f"from {label}"])
-            lines = {"speed-up": speed_up(self.crossings(done["scratch"]), fine_tuned)}
+            fine_tuned = on_the_target[f"from {label}"]
+            lines = {"speed-up": speed_ups(on_the_target["scratch"], fine_tuned, self.share)}
             easy = done[label][0].task
             hard = done["scratch"][0].task
             if easy.graph() is not None and hard.graph() is not None:
                 lines["share of parent edges in common"] = f"{similarity(easy, hard):.2f}"
-            show(f"from {label}, against scratch", lines)
+            show(f"from {label}, against scratch: the median (each seed)", lines)
 
         rows = plots.story(plots.curves(on_the_target))
         first_row, *details = with_goal(rows, on_the_target["scratch"], self.share)
         return [plots.titled(self.target, first_row), *details]
-
-    def crossings(self, runs: list[Run]) -> list[Crossing]:
-        return [lasting_crossing(run.rows, self.share) for run in runs]
 
 
 @dataclass
@@ -514,7 +524,7 @@ class Transplant(Command):
     """A new model that keeps only some of a source's weights. Fine-tune it with train.py --init."""
 
     weights: str | None = flag(None, 'to keep: "blocks.0.*" or "all but blocks.0.*"', many=True)
-    seed: int | None = flag(None, "of the other weights [the source's, plus 1]", 0, 2**32 - 1)
+    seed: int | None = flag(None, "of the other weights [one that no source has had]", 0, 2**32 - 1)
 
     def main(self, parser: cli.Parser) -> None:
         self.remake(parser, self.make)
@@ -523,8 +533,10 @@ class Transplant(Command):
         names = list(run.model.state_dict())
         if self.weights is None:
             raise UserError(f"say which to keep with --weights, from {' '.join(names)}")
-        say(f"Keeping {' '.join(checks.matching(self.weights, names)) or 'nothing'}")
-        return transplant(run, self.weights, self.seed)
+        kept = " ".join(checks.matching(self.weights, names)) or "nothing"
+        seed = unused_seed(run) if self.seed is None else self.seed
+        say(f"Keeping {kept}, and drawing any other weights with seed {seed}")
+        return transplant(run, self.weights, seed)
 
 
 @dataclass
@@ -578,17 +590,9 @@ class Circuits(Command):
         runs = list(snapshots(path, self.anyway))
         task = runs[0].task
         test = train.held_out(task, 500)
-        levels = train.baselines(task, test)
-        log = []
+        [curve] = curves_of("loss", plots.training(path))
         for run in progress(runs, "snapshots"):
-            scores = train.evaluate(run.model.to(self.device), task, test)
-            log.append(dict(step=run.step, loss=scores["loss"]) | levels)
-        [curve] = plots.curves({path.name: [log]})
-        caveat = train.read(path, self.anyway).caveat
-        if caveat:
-            curve["run"] = path.name + caveat
-
-        for run in progress(runs, "snapshots"):
+            run.model.to(self.device)
             loss = curve | Panel(now=run.step, says=f"The loss, after {run.step} updates", span=2)
             first, *others = head_panels(run.model, test.x)
             if has_induction(task, test):

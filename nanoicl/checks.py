@@ -80,7 +80,7 @@ def checked_sample(task: Any, rng: np.random.Generator, size: int, split: str) -
     d_in, d_out, positions = task.shape
     if split not in (*task.splits, "train"):
         raise UserError(f"{task} has no split {split!r}: choose from {', '.join(task.splits)}")
-    check_numbers(size * positions * max(d_in, d_out), "--eval-size, --batch-size or --size")
+    check_numbers(size * positions * max(d_in, d_out), "--size or --fit")
     if hasattr(task.sample, "in_random_order"):
         return checked_batch(task, task.sample(rng, size, split), size)
 
@@ -164,10 +164,22 @@ def check_task(task: Any, taken: Collection[str] = ()) -> None:
         raise UserError(f"{name}.sample gives NaN or infinity")
     if not (torch.equal(batch.x, again.x) and torch.equal(batch.y, again.y)):
         raise UserError(f"{name}.sample ignores its seed, so no run could resume: draw from `rng`")
+    check_layouts(task)
     check_methods(task, batch)
     if batch.soft_y is None and an_answer_is_its_input(batch):
         remark = "an answer is the input at its own position. Is `at` one too far?"
         print(f"warning: in {name}, {remark}", file=sys.stderr)
+
+
+def check_layouts(task: Any) -> None:
+    """One call makes the batches of many updates, or the whole log. So all calls must be alike."""
+    rng = np.random.default_rng(0)
+    for split in ("train", "test") if "test" in task.splits else ("train",):
+        draws = [checked_sample(task, rng, 1, split) for _ in range(16)]
+        layouts = {(each.x.shape, *each.at.tolist(), *each.weights.tolist()) for each in draws}
+        if len(layouts) > 1:
+            cause = f"{type(task).__name__}.sample draws its length, `at` or `weights`"
+            raise UserError(f"{cause}: keep them fixed, and pad short sequences at the front")
 
 
 def check_methods(task: Any, batch: Any) -> None:
@@ -211,6 +223,22 @@ def check_ideal(task: Any, batch: Any) -> None:
     if not within_luck:
         cure = "give the task an `ideal` of its own, which may return None"
         raise UserError(f"{type(task).__name__}.ideal does worse than chance: {cure}")
+
+
+def check_labels(labels: np.ndarray, cut: int, what: str) -> None:
+    """A probe is fitted to the labels (B,) before `cut`, and must have a chance on the others."""
+    fitted, scored = labels[:cut], labels[cut:]
+    if labels.dtype.kind == "f":
+        if any(np.ptp(part) <= 1e-6 * abs(part).max() for part in (fitted, scored)):
+            raise UserError(f"{what} does not vary, so it has no R^2: probe another latent or shot")
+        return
+    classes, counts = np.unique(fitted, return_counts=True)
+    unseen = 1 - np.isin(scored, classes).mean()
+    # A small sample misses about as large a share as it has drawn just once, give or take luck.
+    by_luck = (counts == 1).sum() / cut + 3 / min(cut, len(scored)) ** 0.5
+    if unseen == 1 or unseen > by_luck:
+        cause = f"in {unseen:.0%} of the test sequences, {what} has a class that training lacks"
+        raise UserError(f"{cause}, so no probe could name it: try --protocol paper")
 
 
 def plain(settings: dict[str, Any]) -> dict[str, Any]:

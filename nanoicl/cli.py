@@ -30,10 +30,6 @@ class UserError(ValueError, argparse.ArgumentTypeError):
     """Bad input, as opposed to a bug: scripts show it as one line, without a traceback."""
 
 
-class Stopped(UserError):
-    """A run was asked to stop, and has saved."""
-
-
 @contextlib.contextmanager
 def advice(text: str, kind: Any = Exception) -> Iterator[None]:
     """Turn an error inside into a UserError that begins with this text."""
@@ -44,13 +40,16 @@ def advice(text: str, kind: Any = Exception) -> Iterator[None]:
         raise UserError(f"{text} ({reason})" if text else reason) from error
 
 
-def say(*words: Any, sep: str = " ", file: TextIO | None = None) -> None:
-    """Print from the first process only. A terminal that has gone does not end a run."""
+def say(*words: Any, end: str = "\n", file: TextIO | None = None) -> None:
+    """Print from the first process only. A terminal or a pipe that has gone does not end a run."""
     global last_said
     last_said = time.monotonic()
     with contextlib.suppress(OSError):
-        if RANK == 0:
-            print(*words, sep=sep, file=file, flush=True)
+        try:
+            if RANK == 0:
+                print(*words, end=end, file=file, flush=True)
+        except BrokenPipeError:  # Python would try to write those words again when it exits.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), (file or sys.stdout).fileno())
 
 
 # Settings ----------------------------------------------------------------------------------------
@@ -106,8 +105,13 @@ def convert(f: Field, value: Any) -> Any:
     if f.metadata.get("choices"):
         return one_of(f, value, f.metadata["choices"].split())
     if kind is str:
-        return ",".join(map(str, value)) if isinstance(value, list) else str(value).strip()
+        return as_text(value)
     return in_range(f, value, kind)
+
+
+def as_text(value: Any) -> str:
+    """As it would be typed: a list gets commas."""
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value).strip()
 
 
 def kind_of(f: Field) -> type:
@@ -289,8 +293,10 @@ def script(main: Callable[[list[str]], None]) -> Callable[..., None]:
             main([plainly_spelled(word) for word in words])
         except (UserError, OSError) as error:
             sys.exit("error: " + " ".join(str(error).split()))
-        except KeyboardInterrupt:
-            sys.exit("interrupted")
+        except KeyboardInterrupt as interrupt:
+            sys.exit(str(interrupt) or "interrupted")
+        finally:
+            say(end="")  # This flushes what `print` has left, even into a closed pipe.
 
     return run
 
@@ -305,10 +311,7 @@ def run_example(main: Callable[[int], Any]) -> None:
     def run(argv: list[str]) -> None:
         parser = Parser("Train a model, print a few numbers and draw a figure.", argv)
         parser.add_argument("--seed", default=0, type=int, help="of the weights and the data [0]")
-        try:
-            main(parser.parse_args(argv).seed)
-        except Stopped:  # Its advice is to resume, and an example always starts afresh.
-            raise KeyboardInterrupt from None
+        main(parser.parse_args(argv).seed)
 
     if hasattr(builtins, "display"):  # A notebook puts it there.
         main(0)

@@ -23,14 +23,19 @@ class Goal:
     """Two goals are the same if their metrics and levels are."""
 
     metric: str
-    level: float
+    level: float | None  # None if it would need an ideal, and the task has none
     why: str = field(default="", compare=False)  # where the level comes from, in words
     obstacle: str = field(default="", compare=False)  # why no run can be timed by it, if none can
+    ideal_is_known: bool = field(default=False, compare=False)  # or else it may be out of reach
 
     def is_met_by(self, row: Row) -> bool:
-        return not self.obstacle and reaches(self.metric, row[self.metric], self.level)
+        if self.level is None or self.obstacle:
+            return False
+        return reaches(self.metric, row[self.metric], self.level)
 
     def __str__(self) -> str:
+        if self.level is None:
+            return "none"
         bound = "at least" if reaches(self.metric, self.level + 1, self.level) else "at most"
         return f"{logs.in_words(self.metric)} is {bound} {self.level:.3f}{self.why}"
 
@@ -41,18 +46,21 @@ def goal_of(log: Log, share: float | None = None) -> Goal:
         levels = logs.levels(log)
         chance = levels["chance"]
         level = chance - share * (chance - levels.get("ideal", 0))
-        return Goal("loss", level, way(level, {"chance": chance}, levels.get("ideal")))
+        why = way(level, {"chance": chance}, levels.get("ideal"))
+        return Goal("loss", level, why, ideal_is_known="ideal" in levels)
 
-    ability = log[-1].get("ability") or older.ability(log[-1])
+    ability = older.ability(log[-1])
     if ability is None:
         cause = "this log is too old to say what the simpler algorithms score"
         raise UserError(f"{cause}: use transfer.py report, or give the goal as a share or a loss")
     metric = ability["metric"]
     level = ability["level"]
+    if level is None:
+        return Goal(metric, None, obstacle="the task has no known ideal to set a goal by")
     rivals = dict(ability["scores"])
     ideal = rivals.pop("ideal", None)
     why = way(level, rivals, ideal) if metric == "loss" else ""
-    return Goal(metric, level, why, obstacle(metric, level, rivals, ideal))
+    return Goal(metric, level, why, obstacle(metric, level, rivals, ideal), ideal is not None)
 
 
 def way(level: float, rivals: dict[str, float], ideal: float | None) -> str:

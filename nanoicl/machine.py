@@ -3,15 +3,18 @@
 import atexit
 import contextlib
 import ctypes
+import importlib
 import math
+import multiprocessing
 import os
 import signal
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -19,14 +22,12 @@ from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 
 from nanoicl import sharing
-from nanoicl.cli import Settings, advice, flag
+from nanoicl.cli import Settings, advice, flag, say
 from nanoicl.replay import Replay
 from nanoicl.waiting import progress
 
 # All of Python's threads share torch's seed and settings, so those that set them take turns.
 ONE_THREAD_AT_A_TIME = threading.RLock()
-
-sharing.start()
 
 
 @dataclass
@@ -55,6 +56,9 @@ class Machine(Settings):
                 with advice("--compile needs a C++ compiler: drop it"):
                     torch.compile(lambda x: x + 1)(torch.ones(1, device=device))
             if "TORCHELASTIC_RUN_ID" in os.environ and not dist.is_initialized():
+                # Optimisers import this. If they did so later, it would hold on to the group, whose
+                # threads would then outlive Python and could abort the process at its very end.
+                importlib.import_module("torch._dynamo")
                 nccl = device.type == "cuda" and dist.is_nccl_available()
                 dist.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo")
                 atexit.register(dist.destroy_process_group)
@@ -118,6 +122,7 @@ def compiled(backward: Callable[..., None], model: nn.Module) -> Callable[..., N
 
 def on_all_cores(fit: Callable, jobs: list[tuple], what: str) -> list:
     """[fit(*job) for job in jobs], for small fits: a core for each beats threads in each."""
+    importlib.import_module("scipy.linalg")  # Its threads can be limited only once it is loaded.
     cores = min(torch.get_num_threads(), 4)
     with threadpool_limits(1, "blas"), warnings.catch_warnings(), ThreadPoolExecutor(cores) as pool:
         # The threads share their filters, so one that finishes must not lift the others' filter.
@@ -154,10 +159,21 @@ def matmul_precision(level: str) -> Iterator[None]:
 
 
 def flush_denormals(flush: bool) -> None:
-    """The setting is each thread's own. So retire OpenMP's workers: new ones inherit ours."""
+    """The setting is each thread's own. OpenMP's workers take ours when they start."""
     torch.set_flush_denormal(flush)
+    if torch.get_num_threads() > 1:
+        retire_workers()
+
+
+def retire_workers() -> None:
+    """End OpenMP's threads. It starts new ones when it next needs them."""
     with contextlib.suppress(AttributeError, OSError):  # not every OpenMP has this call
         ctypes.CDLL(torch._C.__file__).omp_pause_resource_all(1)
+
+
+sharing.start()
+if sys.platform != "win32":  # A forked child has no threads, and would wait for ours for ever.
+    os.register_at_fork(before=retire_workers, after_in_child=sharing.start)
 
 
 # Leaving things as they were ---------------------------------------------------------------------
@@ -185,7 +201,7 @@ def seeded(number: int) -> Iterator[None]:
 @contextlib.contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """No gradients for a while, and none of any dropout that a fork has added."""
-    with ONE_THREAD_AT_A_TIME, torch.no_grad(), contextlib.ExitStack() as undo:
+    with torch.no_grad(), contextlib.ExitStack() as undo:
         undo.callback(model.train, model.training)
         model.eval()
         yield
@@ -199,17 +215,17 @@ def world() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
 
-def any_process(mine: bool) -> bool:
-    """Is this true in any process? All of them wait for the answer."""
+def highest(mine: int) -> int:
+    """The highest of all the processes' numbers. All of them wait for the answer."""
     if world()[1] == 1:
         return mine
-    votes = torch.tensor(int(mine))
-    dist.all_reduce(votes)
-    return bool(votes)
+    number = torch.tensor(mine)
+    dist.all_reduce(number, dist.ReduceOp.MAX)
+    return int(number)
 
 
 def wait_for_all() -> None:
-    any_process(False)
+    highest(0)
 
 
 def average_gradients(model: nn.Module) -> None:
@@ -226,17 +242,27 @@ def average_gradients(model: nn.Module) -> None:
 
 
 @contextlib.contextmanager
-def stop_requests() -> Iterator[Callable[[], bool]]:
-    """Turn Ctrl-C, and a scheduler's or a terminal's signals, into a question for the loop."""
-    received = []
+def stop_requests() -> Iterator[Callable[[], int]]:
+    """Turn Ctrl-C and other signals into a question for the loop: which has come? 0 is none."""
+    received = [0]
     handlers = {}
     for number in stop_signals():
         handlers[number] = signal.signal(number, lambda number, _: received.append(number))
     try:
-        yield lambda: any_process(bool(received))
+        yield lambda: highest(max(received))
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
+
+
+def stop(signal_number: int, message: str) -> NoReturn:
+    """Do what the signal would have done, now that the run is saved."""
+    if multiprocessing.parent_process():  # A pool's worker may catch any exception, and live on.
+        say(message, file=sys.stderr)
+        os._exit(1)
+    if signal_number == signal.SIGINT:
+        raise KeyboardInterrupt(message)
+    sys.exit(message)  # This is no error, so an `except Exception` does not go on to the next run.
 
 
 def stop_signals() -> list[signal.Signals]:

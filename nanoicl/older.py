@@ -3,7 +3,6 @@
 So the rest of the code knows only today's files. Nothing on the disk is changed by opening it.
 """
 
-import math
 import re
 from pathlib import Path
 from typing import Any
@@ -46,11 +45,12 @@ def could_draw(task: Any, x: np.ndarray) -> bool:
 
 def with_earlier_updates(origin: dict[str, Any]) -> dict[str, Any]:
     """Add up the sources' updates, unless a source stopped at its goal, after an unknown number."""
-    if "steps" not in origin or "earlier updates" in origin:
+    # A transplant that kept nothing was charged with its source's updates, so that sum is redone.
+    if "steps" not in origin or ("earlier updates" in origin and "nothing" not in origin.values()):
         return dict(origin)
     total = 0
     prefix = ""
-    while f"{prefix}steps" in origin:
+    while f"{prefix}steps" in origin and origin.get(f"{prefix}transplant") != "nothing":
         if origin.get(f"{prefix}stop_at_goal") and f"{prefix}step" not in origin:
             return dict(origin)
         total += origin.get(f"{prefix}step", origin[f"{prefix}steps"])
@@ -85,16 +85,37 @@ def lacks_rivals(row: dict[str, Any]) -> bool:
 
 
 def ability(last: dict[str, Any]) -> dict[str, Any] | None:
-    """The goal of a log that names none, if its last row is enough to tell."""
+    """Today's goal, from a log's last row, if that is enough to tell."""
+    if "ability" in last:
+        goal = last["ability"]
+        return default_goal(goal["scores"]) if is_outdated(goal, last) else goal
     if lacks_rivals(last):
         return None
     if "zero_shot" in last and "last_shot" in last:
         return dict(metric="zero_shot", level=0.9, scores={})
     names = dict(chance_loss="chance", simpler_loss="a simpler algorithm", ideal_loss="ideal")
     known = row(last)
-    scores = {name: known[key] for key, name in names.items() if key in known}
-    simpler = min(known["chance_loss"], known.get("simpler_loss", math.inf))
-    return dict(metric="loss", level=(simpler + known.get("ideal_loss", 0)) / 2, scores=scores)
+    return default_goal({name: known[key] for key, name in names.items() if key in known})
+
+
+def is_outdated(goal: dict[str, Any], last: dict[str, Any]) -> bool:
+    """With no version, the default lay halfway, and an unknown ideal counted as 0."""
+    scores = goal["scores"]
+    if "version" in goal or goal["metric"] != "loss":
+        return False
+    simpler = min(loss for name, loss in scores.items() if name != "ideal")
+    if "ideal" not in scores:
+        return goal["level"] in (simpler / 2, simpler - simpler / 4)  # The second is regression's.
+    is_2_gram_with_all_answers = "loss_by_shot" in last and "counting 2-grams" not in scores
+    still_halfway = "counting symbols" in scores and not is_2_gram_with_all_answers
+    return goal["level"] == (simpler + scores["ideal"]) / 2 and not still_halfway
+
+
+def default_goal(scores: dict[str, float]) -> dict[str, Any]:
+    """What Task.ability makes of these losses."""
+    simpler = min(loss for name, loss in scores.items() if name != "ideal")
+    level = simpler - 0.9 * (simpler - scores["ideal"]) if "ideal" in scores else None
+    return dict(metric="loss", level=level, scores=scores)
 
 
 # Saved figures -----------------------------------------------------------------------------------

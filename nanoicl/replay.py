@@ -18,6 +18,7 @@ class Replay:
     def __init__(self, backward: Callable[..., None], model: nn.Module):
         self.backward = backward
         self.weights = list(model.parameters())
+        self.stream = torch.cuda.Stream(self.weights[0].device)  # for warming up and recording
         self.shapes: list[torch.Size] = []  # of the last batch
         self.graph: torch.cuda.CUDAGraph | None = None
 
@@ -26,7 +27,7 @@ class Replay:
         if shapes != self.shapes:  # A graph has fixed shapes, and needs one plain pass to warm up.
             self.shapes = shapes
             self.graph = None
-            return self.backward(*batch)
+            return self.warm_up(batch)
         if self.graph is None:
             self.graph = self.record(batch)
         for place, tensor in zip(self.inputs, batch, strict=True):
@@ -35,13 +36,21 @@ class Replay:
         for weight, gradient in zip(self.weights, self.gradients, strict=True):
             weight.grad = gradient
 
+    def warm_up(self, batch: tuple[Tensor, ...]) -> None:
+        self.stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self.stream):
+            self.backward(*batch)
+        torch.cuda.current_stream().wait_stream(self.stream)
+
     def record(self, batch: tuple[Tensor, ...]) -> torch.cuda.CUDAGraph:
         """This computes nothing. Every replay reads and writes the tensors that it keeps."""
         graph = torch.cuda.CUDAGraph()
         self.inputs = [tensor.clone() for tensor in batch]
         with (
-            advice("--compile cannot record a model or a loss that reads values back: drop it"),
-            torch.cuda.graph(graph, capture_error_mode="thread_local"),  # torchrun has threads too
+            advice("--compile cannot record Python that reads values back: drop it", RuntimeError),
+            advice("out of memory: lower --batch-size or drop --compile", torch.OutOfMemoryError),
+            # torchrun has threads too, whose calls must not count as errors.
+            torch.cuda.graph(graph, stream=self.stream, capture_error_mode="thread_local"),
         ):
             self.backward(*self.inputs)
         self.gradients = [weight.grad for weight in self.weights]

@@ -1,5 +1,6 @@
 """From a task's outputs to the numbers of a log, and to those that they are compared with."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -49,12 +50,13 @@ def references(task: Task, test: Batch) -> dict[str, Any]:
         found |= as_numbers({f"loss_by_shot_of_{name}": curve for name, curve in curves.items()})
 
     best_rival = min(losses[name] for name in ("chance", *simpler))
-    metric, level = task.ability(best_rival, losses.get("ideal", 0))
+    metric, level = task.ability(best_rival, losses.get("ideal", math.nan))
     scores = losses
     if metric != "loss":
         measured = {name: answer_scores(task, each, test)[metric] for name, each in outputs.items()}
         scores = as_numbers(measured)
-    return found | {"ability": dict(metric=metric, level=float(level), scores=scores)}
+    stored_level = None if math.isnan(level) else float(level)  # JSON has no NaN.
+    return found | {"ability": dict(metric=metric, level=stored_level, scores=scores, version=2)}
 
 
 def baselines(task: Task, test: Batch) -> dict[str, float]:

@@ -175,8 +175,9 @@ def check_flags(run: Run, typed: dict[str, Any]) -> None:
 def check_numbers_are_sound(run: Run, anyway: bool) -> None:
     """Refuse a run that is too large, or whose numbers would mean nothing."""
     d_in, d_out, positions = run.task.shape
-    sequences = max(run.recipe.batch_size, run.recipe.eval_size)
-    checks.check_numbers(sequences * positions * max(d_in, d_out), "--eval-size")
+    per_sequence = positions * max(d_in, d_out)
+    checks.check_numbers(run.recipe.batch_size * per_sequence, "--batch-size")
+    checks.check_numbers(run.recipe.eval_size * per_sequence, "--eval-size")
     checks.check_ideal(run.task, held_out(run.task, max(run.recipe.eval_size, 100)))
     if not anyway:
         few = held_out(run.task, 4, "train")
