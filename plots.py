@@ -801,7 +801,8 @@ def matches(circuit: Mapping[str, Any]) -> list[Panel]:
 
 def _vote_panel(circuit: Mapping[str, Any]) -> Panel:
     says = "3. Vote: each" if circuit["has_vote"] else "3. No vote: not every"
-    says += f" answer that layer {circuit['match_layer']} attends to raises its own logit most"
+    voter = "token" if len(circuit["voters"]) == circuit["votes"].shape[1] else "answer"
+    says += f" {voter} that layer {circuit['match_layer']} attends to raises its own logit most"
     if len(circuit["voters"]) < 2:
         says = "3. The vote is not judged: the answers are not the tokens at the matches"
     votes = circuit["votes"][circuit["matchers"]].sum(0)

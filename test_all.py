@@ -3498,8 +3498,8 @@ def test_a_sweep_is_printed_and_drawn_in_order_of_size(setting, values, capsys, 
 def test_a_speed_up_to_the_default_goal_does_not_depend_on_the_evaluations(capsys, drawn):
     found = []
     for every in (100, 10):
-        words = "compare --answers all --source n=2 --target n=3 --steps 600 --seeds 0 --context 20"
-        transfer.main(f"{words} --eval-every {every} --eval-size 100".split())
+        words = "compare --answers all --source n=2 --target n=3 --seeds 0 --context 20"
+        transfer.main(f"{words} --steps 1200 --eval-every {every} --eval-size 100".split())
         found.append(float(re.search(r"speed-up (\S+)x \(\1x\)", printed(capsys))[1]))
 
     updates = {}
