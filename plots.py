@@ -579,13 +579,15 @@ def _add_levels(panels: dict[tuple[str, str], Panel], every_log: list[Log]) -> N
 
 def _end_above_chance(panels: dict[tuple[str, str], Panel], every_log: list[Log]) -> None:
     """A fine-tune can start far above chance, which would squash the rest of the loss's curves."""
-    chance = max(log[-1]["chance_loss"] for log in every_log)
-    for (metric, xlabel), panel in panels.items():
-        if metric in ("loss", "train loss") and xlabel == "updates":
+    loss = max(log[-1]["chance_loss"] for log in every_log)
+    for metric, chance in {"loss": loss, "train loss": loss, "relative loss": 1}.items():
+        panel = panels.get((metric, "updates"))
+        if panel:
             losses = [y for _, y in chain(*panel["series"].values())]
             low = min(*map(np.nanmin, losses), *panel["levels"].values(), chance)
             high = max(chance, *(y[-1] for y in losses))  # A run that ends above it stays in view.
-            panel["limits"] = (low - (high - low) / 10, high + (high - low) / 10)
+            top = high + abs(high) / 10
+            panel["limits"] = (low - (top - low) / 10, top)
 
 
 def _levels(log: Log) -> dict[tuple[str, str], float]:

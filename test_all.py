@@ -1838,7 +1838,7 @@ with {pool} as pool:
 )
 def test_a_worker_that_is_stopped_saves_and_ends(pool, start, end):
     code, output = python(POOL.format(pool=pool, start=start, end=end), seconds=60)
-    assert code and f"saved at step {train.read('0').step}," in output
+    assert code and f"saved at step {train.read('0').step}:" in output
     assert not Path("1").exists()
 
 
@@ -3940,7 +3940,7 @@ def test_curves_stand_beside_uniform_attention_and_under_their_own_steps():
 def test_the_loss_axis_ends_a_little_above_chance_or_the_highest_end(last, highest):
     runs = write_run("tuned", losses=(30, last)), write_run("scratch", losses=(3.1, 2))
     low, high = plots.figure(plots.training(*runs)).axes[0].get_ylim()
-    assert 0.5 < low < 1 and highest < high < 1.1 * highest
+    assert 0.5 < low < 1 and highest < high < 1.15 * highest
 
 
 def test_a_line_through_dots_joins_their_medians():

@@ -97,7 +97,8 @@ def train(run: Run, out: Path, compile: bool = False) -> None:
                 break
     signal_number = asked_to_stop()  # even if it came during the last save
     if signal_number:
-        machine.stop(signal_number, f"stopped and saved at step {run.step}, for train.py --resume")
+        advice = "train.py and compare go on with --resume"
+        machine.stop(signal_number, f"stopped and saved at step {run.step}: {advice}")
 
 
 # A first reading can stop here. Next come the batches, the optimisers and the schedule. ----------
@@ -232,7 +233,7 @@ def predict(model: Transformer, x: Tensor, at: Positions, hook: Hooks = no_hook)
         if hook is no_hook:
             slices = progress(machine.slices(model, x), "parts of the sequences")
             return torch.cat([model(x[rows], at).cpu() for rows in slices])
-        checks.check_numbers(len(x) * machine.largest(model, x), "the number of sequences, --size")
+        checks.check_numbers(len(x) * machine.largest(model, x), "the number of sequences (--size)")
         return model(x, EVERYWHERE, hook).cpu()[:, at]
 
 

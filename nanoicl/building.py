@@ -1,6 +1,6 @@
 """Make a model from a Config and a seed, or make a model and a task fit each other."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from model import Config, Transformer
@@ -26,11 +26,8 @@ def fitted(model: Transformer, task: Task, learned: Task | None = None) -> Trans
             return lengthened(model, positions)
     needs = f"{task} needs (inputs, outputs, positions) {task.shape}"
     has = f"the model has {config.d_in, config.d_out, config.positions}"
-    if learned is not None and name_of(learned) == name_of(task):
-        for key, value in own_fields(learned).items():
-            if value != getattr(task, key):
-                has += f", and had {cli.option(key)} {value}"
-    raise UserError(f"{needs}, but {has}: keep its sizes, or train a model on this task")
+    cures = [*flags_to_restore(task, learned), "train a model on this task"]
+    raise UserError(f"{needs}, but {has}: {', or '.join(cures)}")
 
 
 def following(task: Any, learned: Any) -> Task:
@@ -46,3 +43,19 @@ def lengthened(model: Transformer, positions: int) -> Transformer:
     longer.load_state_dict(model.state_dict())
     longer.train(model.training)
     return longer.to(machine.device_of(model))
+
+
+def flags_to_restore(task: Task, learned: Task | None) -> list[str]:
+    """Advice: those flags of the learned task that would change the new task's shape."""
+    if learned is None or name_of(learned) != name_of(task):
+        return []
+    advice = []
+    for key, value in cli.pick(asdict(learned), type(task)).items():
+        settings = own_fields(task) | {key: value}
+        try:
+            restored = type(task)(**settings)
+        except UserError:  # That value does not go with the other flags.
+            continue
+        if restored.shape != task.shape:
+            advice.append(f"use its {cli.option(key)} {value}")
+    return advice

@@ -1,7 +1,7 @@
 """Write the files that a release stores. test_all.py opens them with today's code.
 
-    mkdir /tmp/release && git archive 1a58990 | tar -x -C /tmp/release
-    cd .ci/releases/1a58990 && PYTHONPATH=/tmp/release python ../make.py
+    mkdir /tmp/release && git archive 6e9e955 | tar -x -C /tmp/release
+    cd .ci/releases/6e9e955 && PYTHONPATH=/tmp/release python ../make.py
 
 They stand for users' files, so they are never written again with later code. Each NAME-cut is a
 run that was stopped, and NAME.pt is where it ends. Each older folder was made by the
