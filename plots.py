@@ -155,7 +155,10 @@ def _guides(ax: Axes, panel: Panel) -> None:
         ax.axvline(panel["now"], color=COLOURS[1], lw=2)
     ax.margins(y=0.1)
     if "limits" in panel:
-        ax.set_ylim(panel["limits"])
+        low, high = panel["limits"]
+        if low is None:  # The usual margin would be a tenth of all the data, shown or not.
+            low = ax.dataLim.y0 - (high - ax.dataLim.y0) / 10
+        ax.set_ylim(low, high)
     _name_levels(ax, panel.get("levels", {}))
 
 
@@ -583,11 +586,9 @@ def _end_above_chance(panels: dict[tuple[str, str], Panel], every_log: list[Log]
     for metric, chance in {"loss": loss, "train loss": loss, "relative loss": 1}.items():
         panel = panels.get((metric, "updates"))
         if panel:
-            losses = [y for _, y in chain(*panel["series"].values())]
-            low = min(*map(np.nanmin, losses), *panel["levels"].values(), chance)
-            high = max(chance, *(y[-1] for y in losses))  # A run that ends above it stays in view.
-            top = high + abs(high) / 10
-            panel["limits"] = (low - (top - low) / 10, top)
+            ends = [y[-1] for _, y in chain(*panel["series"].values())]
+            high = max(chance, *ends)  # A run that ends above chance stays in view.
+            panel["limits"] = (None, high + abs(high) / 10)
 
 
 def _levels(log: Log) -> dict[tuple[str, str], float]:

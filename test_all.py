@@ -3941,6 +3941,8 @@ def test_the_loss_axis_ends_a_little_above_chance_or_the_highest_end(last, highe
     runs = write_run("tuned", losses=(30, last)), write_run("scratch", losses=(3.1, 2))
     low, high = plots.figure(plots.training(*runs)).axes[0].get_ylim()
     assert 0.5 < low < 1 and highest < high < 1.15 * highest
+    rows = transfer.Report(share=0.9)([write_run("no-ideal", levels=dict(other=0))])
+    assert -0.1 < plots.figure(rows).axes[0].get_ylim()[0] < 0.3  # The goal is in view too.
 
 
 def test_a_line_through_dots_joins_their_medians():

@@ -413,10 +413,10 @@ def summarise(name: str, seeds: list[Log], earlier: list[float], share: float | 
 def with_goal(rows: list[list[Panel]], runs: list[Log], share: float | None) -> list[list[Panel]]:
     """Draw the runs' goal across the curves of its metric, if they all have the same one."""
     goals = {goal_of(log, share) for log in runs}
-    for goal in goals:
-        if len(goals) == 1 and goal.level is not None:
-            for panel in curves_of(goal.metric, rows):
-                panel["levels"][f"goal {goal.level:.3f}"] = goal.level
+    goal = goals.pop() if len(goals) == 1 else None
+    if goal and goal.level is not None:
+        for panel in curves_of(goal.metric, rows):
+            panel["levels"][f"goal {goal.level:.3f}"] = goal.level
     return rows
 
 

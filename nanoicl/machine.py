@@ -201,7 +201,7 @@ def seeded(number: int) -> Iterator[None]:
 @contextlib.contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """No gradients for a while, and none of any dropout that a fork has added."""
-    with torch.no_grad(), contextlib.ExitStack() as undo:
+    with ONE_THREAD_AT_A_TIME, torch.no_grad(), contextlib.ExitStack() as undo:
         undo.callback(model.train, model.training)
         model.eval()
         yield
