@@ -9,6 +9,7 @@ import ast
 import contextlib
 import copy
 import csv
+import ctypes
 import errno
 import glob
 import itertools
@@ -1849,7 +1850,7 @@ torch.set_num_threads(2)
 torch.ones(2**20).exp()
 def job(threads):
     import tasks, train
-    run = train.fit(tasks.Markov(), steps=2, threads=threads, device="cpu", {more})
+    run = train.fit(tasks.Markov(), steps=2, threads=threads, device="cpu", save="a.pt")
     return run.step
 with multiprocessing.get_context("fork").Pool(1) as pool:
     print(pool.map(job, {threads}))
@@ -1858,11 +1859,11 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
 
 @linux
 @slow
-@pytest.mark.parametrize(
-    ("first", "threads", "more"), [("import train", [1, 0, 2], "save='a.pt'"), ("", [1], "")]
-)
-def test_a_forked_worker_trains_after_its_parent_has_used_threads(first, threads, more):
-    code, output = python(FORKED.format(first=first, threads=threads, more=more), seconds=60)
+@pytest.mark.parametrize(("first", "threads"), [("import train", [1, 0, 2]), ("", [1])])
+def test_a_forked_worker_trains_after_its_parent_has_used_threads(first, threads):
+    if not hasattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all"):
+        threads = [1]  # With an older OpenMP, more threads hang in plain torch too.
+    code, output = python(FORKED.format(first=first, threads=threads), seconds=60)
     assert (code, output.splitlines()[-1]) == (0, str([2] * len(threads)))
 
 
@@ -2257,6 +2258,8 @@ def test_torchruns_threads_end_before_python_does():
         port = free.getsockname()[1]
     words = f"-m torch.distributed.run --master-addr 127.0.0.1 --master-port {port}"
     code, output = python(THREADS_AT_EXIT, *words.split())
+    if code == 0 and "running: False" in output:
+        pytest.skip("this torch does not name its threads")
     assert (code, output.splitlines()[-2:]) == (0, ["running: True", "at exit: 0"])
 
 

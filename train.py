@@ -415,10 +415,10 @@ def carry_out(
             # `batches` seeds torch, and the caller gets its own random state back.
             with machine.seeded(run.recipe.seed), torch.enable_grad():
                 train(run, folder, hardware.compile)
-    run.model.cpu().eval()
-    run.path = folder
-    if save:
-        checkpoint.export(run, user_path(save))
+        run.model.cpu().eval()
+        run.path = folder
+        if save:
+            checkpoint.export(run, user_path(save))
     if not meets_goal(run.recipe, run.rows[-1]):
         how = f"repeat the command with --init {cli.quoted(folder)}, a new --seed and no --out"
         say(f"The run ends short of {run.recipe.train_goal}. To go on, {how}.")
