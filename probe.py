@@ -14,7 +14,6 @@ A latent is a value behind a sequence that the model is not told. A shot is one 
 what a measure scores when there is nothing to find. The shape letters are explained in model.py.
 """
 
-import functools
 import itertools
 import math
 import re
@@ -41,6 +40,7 @@ from tasks import Array, Batch, Task, columns, varied
 
 Head = tuple[int, int]  # a layer, and the number of a head in it
 LAST_POSITION = slice(-1, None)
+LEAST_DISTANCE = 0.01  # by which a part of a prompt must move the answer, for `trace` to follow it
 
 
 # The induction circuit ---------------------------------------------------------------------------
@@ -102,7 +102,7 @@ def induction(model: Transformer, task: Task, batch: Batch) -> Circuit:
 
     votes = vote_scores(model, match_layer)  # (H, V, V)
     joint_votes = votes[is_matcher].sum(0)  # (V, V): of all the heads that match
-    favourites = [voters[joint_votes[token, voters].argmax()] for token in voters]
+    favourites = [voters[row.argmax()] for row in joint_votes[voters][:, voters]]
 
     return Circuit(
         copy_layers=torch.tensor([layer for layer, _ in copiers]),
@@ -320,19 +320,20 @@ def activations(
     if isinstance(sites, str):
         sites = [sites]
     recorded: dict[tuple[int, str], Tensor] = {}
+    latest = {}  # the same, for one slice of the batch
 
-    def record(rows: slice, layer: int, site: str, value: Tensor) -> None:
-        if sites and site not in sites:
-            return
-        value = value[..., at, :]
-        if (layer, site) not in recorded:  # Filling one tensor takes far less memory than joining.
-            numbers = len(x) * value[0].numel() + sum(each.numel() for each in recorded.values())
-            checks.check_numbers(numbers, "--size or --fit, or keep fewer sites")
-            recorded[layer, site] = torch.empty(len(x), *value.shape[1:], dtype=value.dtype)
-        recorded[layer, site][rows] = value
+    def record(layer: int, site: str, value: Tensor) -> None:
+        if site in sites or not sites:
+            latest[layer, site] = value[..., at, :].to("cpu", copy=True)
 
     for rows in progress(machine.slices(model, x), "parts of the sequences"):
-        train.predict(model, x[rows], EVERYWHERE, functools.partial(record, rows))
+        train.predict(model, x[rows], EVERYWHERE, record)
+        numbers_per_sequence = sum(value[0].numel() for value in latest.values())
+        checks.check_numbers(numbers_per_sequence * len(x), "--size or --fit, or keep fewer sites")
+        for key, value in latest.items():
+            if key not in recorded:  # Filling one tensor takes far less memory than joining many.
+                recorded[key] = value.new_empty(len(x), *value.shape[1:])
+            recorded[key][rows] = value
     for site in sites:
         if any((layer, site) not in recorded for layer in range(model.config.layers)):
             raise UserError(f'the model does not call the hook "{site}" in every layer')
@@ -516,7 +517,7 @@ class Route:
     @property
     def moves_the_answer(self) -> bool:
         """If it does not, an effect would be a ratio of noise, and so all are NaN."""
-        return self.distance >= 0.01
+        return self.distance >= LEAST_DISTANCE
 
 
 def trace(model: Transformer, batch: Batch, shot: int | None = None) -> list[Route]:
@@ -551,13 +552,13 @@ def route(model: Transformer, batch: Batch, twins: Tensor) -> Route:
     donated = activations(model, twins, {site for site, _ in places}, LAST_POSITION)
 
     effects = torch.full((config.layers, len(places)), math.nan)
-    found = Route(distance, effects[:, -1], effects[:, :-1], list(writers))  # views, filled below
-    if found.moves_the_answer:
+    if distance >= LEAST_DISTANCE:
         for layer, column in progress(list(np.ndindex(effects.shape)), "places"):
             site, where = places[column]
-            moved = answer(batch.x, paste(donated[layer, site], layer, site, where)) - ours
+            hook = paste(donated[layer, site], layer, site, where)
+            moved = answer(batch.x, hook) - ours
             effects[layer, column] = (moved * whole_way).sum() / whole_way.square().sum()
-    return found
+    return Route(distance, effects[:, -1], effects[:, :-1], list(writers))
 
 
 def unrelated_distance(batch: Batch) -> float:
@@ -603,7 +604,8 @@ def swapped(ours: Tensor, theirs: Tensor, directions: Tensor) -> Tensor:
     """A stream that is the donor's along these directions, and else our own."""
     # The basis (D, rank) spans the directions, and is orthonormal. Not every device has QR.
     basis = torch.linalg.qr(directions.cpu()).Q.to(ours.device)
-    return ours + (theirs - ours) @ basis @ basis.T
+    difference = theirs - ours
+    return ours + difference @ basis @ basis.T
 
 
 def pairs(task: Task, batch: Batch, name: str, shot: int) -> tuple[Tensor, Tensor, Array]:
