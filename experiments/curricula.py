@@ -46,6 +46,9 @@ for c in ("10-10-4", "4-4-16"):  # Fresh seeds for `trace`, which enter no other
     for seed in range(6, 11):
         deep = dict(layers=8, steps=16_000, stop_at_goal=True, seed=seed)
         RUNS[f"traced-{c}-seed{seed}"] = dict(curriculum=c), deep
+for c in ("10-10-4", "4-4-16", VANILLA):  # The paper's model and optimiser, on a GPU. No verdict.
+    paper = dict(preset="paper", mixed_precision=True, steps=20_000, eval_every=1000, seed=1)
+    RUNS[f"paper-{c}-seed1"] = dict(curriculum=c), paper
 for seed in range(111, 116):  # on which the default model was chosen
     RUNS[f"tuning-10-10-4-seed{seed}"] = dict(curriculum="10-10-4"), dict(seed=seed)
 for c in ("10-10-4", VANILLA):  # Appendix B, with three layers and one seed
@@ -138,10 +141,11 @@ def make(name: str, runs: Path) -> Result:
         of_a, of_b, _ = probe.trace(model, test.take(slice(128)))
         # A block that does not move the answer has not arrived.
         found["arrival"] = dict(a=of_a.streams.nan_to_num(0), b=of_b.streams.nan_to_num(0))
+    if name.startswith(("deep", "paper")):
+        regular = [row for row in run.rows if row["step"] % run.recipe.eval_every == 0]
+        found["log"] = study.columns(regular, "step", "accuracy_by_shot")
     if not name.startswith("deep"):
         return found
-    regular = [row for row in run.rows if row["step"] % run.recipe.eval_every == 0]
-    found["log"] = study.columns(regular, "step", "accuracy_by_shot")
     patterns = train.mean_attention(model, test.x)
     found["attention"] = {  # by every curriculum's blocks, so that vanilla is the null of each
         other: probe.attention_by_block(patterns, train.held_out(Modexp(curriculum=other), 1))

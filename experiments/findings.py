@@ -156,6 +156,69 @@ def circuit_unchanged() -> Checks:
     yield Check(what, "mean < 0.034", less("own-frozen", "own-unfrozen", T.gap))
 
 
+def heads_sooner(start: str, than: str) -> Estimate:
+    return ratio(T.updates(f"heads-{than}"), T.updates(f"heads-{start}"))
+
+
+FIXED_FIRST = "quick recipe, with rules fixed first"
+
+
+@finding("Transfer", f"Fig. 2; {FIXED_FIRST}")
+def quick_fine_tune_helps() -> Checks:
+    """With our default recipe too, starting from (2, diag) shortens the 3-gram's plateau."""
+    found = heads_sooner("plain", than="scratch")
+    yield Check("Scratch's updates over the fine-tune's", "mean > 1x", found)
+
+
+@finding("Transfer", f"not in the paper; {FIXED_FIRST}")
+def freeing_the_spare_head_helps() -> Checks:
+    """The fine-tune is faster still if its spare head forgets where to look."""
+    found = heads_sooner("spare", than="plain")
+    yield Check("The plain fine-tune's updates over this one's", "mean > 1x", found)
+
+
+def costs_some(start: str) -> Checks:
+    found = heads_sooner("plain", than=start)
+    yield Check("This one's updates over the plain fine-tune's", "mean > 1x", found)
+
+
+def costs_nearly_all(start: str) -> Checks:
+    found = heads_sooner(start, than="scratch")
+    yield Check("Scratch's updates over this one's", "mean < 1.2x", found)
+
+
+@finding("Transfer", f"Takeaway 2; our test; {FIXED_FIRST}")
+def parent_head_helps() -> Checks:
+    """If the parent head forgets where to look, some of the gain is lost."""
+    yield from costs_some("parent")
+
+
+@finding("Transfer", f"Takeaway 2; our test; {FIXED_FIRST}")
+def parent_head_is_needed() -> Checks:
+    """Nearly all of it is."""
+    yield from costs_nearly_all("parent")
+
+
+@finding("Transfer", f"Takeaway 1; our test; {FIXED_FIRST}")
+def match_helps() -> Checks:
+    """If the second layer forgets where to look, some of the gain is lost."""
+    yield from costs_some("match")
+
+
+@finding("Transfer", f"Takeaway 1; our test; {FIXED_FIRST}")
+def match_is_needed() -> Checks:
+    """Nearly all of it is."""
+    yield from costs_nearly_all("match")
+
+
+@finding("Transfer", "not in the paper; with rules fixed first")
+def freeing_helps_the_slowest() -> Checks:
+    """On the paper's settings, the four slowest fine-tunes are faster with the spare head freed."""
+    plain, freed = (T.by_source(T.updates(f"again-{start}")) for start in ("plain", "spare"))
+    what = "On new data, the plain fine-tune's updates over the freed one's"
+    yield Check(what, "mean > 1x", ratio(plain, freed))
+
+
 def layers_sooner(kept: str, than: str) -> Estimate:
     return ratio(T.updates(f"layers-{than}"), T.updates(f"layers-{kept}"))
 

@@ -7,8 +7,9 @@ python experiments/task_transfer.py "own-*-seed21"    # or some, so that cores c
 import copy
 import math
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
@@ -24,6 +25,7 @@ from torch import Tensor
 import probe
 import train
 import transfer
+from examples import what_transfers
 from experiments import study
 from experiments.study import Result
 from model import Transformer
@@ -91,19 +93,36 @@ class Kind:
     reset: str | None = None  # graft the task's parents into the source, and redraw these weights
     keep: str | None = None  # transplant only these weights of the source
     shuffled: bool = False  # and then shuffle the entries of the first layer's head
+    forget: str = ""  # the heads whose Q and K are redrawn: "parent", "spare" or "match"
+    source_seed: Callable[[int], int] = lambda seed: seed
 
 
-FIRST = range(21, 26)  # No tuning used the seeds of these four ranges.
+def offset(seed: int) -> int:
+    """As in the example, a redrawn head must not get back the weights that it grew from."""
+    return seed + what_transfers.SOURCE_OFFSET
+
+
+def last_two_digits(seed: int) -> int:
+    return seed % 100
+
+
+FIRST = range(21, 26)  # No tuning used the seeds of these five ranges.
 LATER = range(26, 41)
 QUICK = range(11, 21)
 BY_LAYER = range(41, 51)
+BY_HEAD = range(51, 81)
+SLOWEST = (23, 26, 37, 39)  # of the fine-tunes from (2, diag) on the paper's settings
+NEW_DATA = [seed + more for more in (200, 300, 400) for seed in SLOWEST]  # three times for each
 HEAD = "blocks.0.attn.*"  # A regression model has one head in a layer, so this is its copying head.
 TWENTY = [*FIRST, *LATER]
 SECOND = "blocks.1.*,unembed"
 PAPER: dict[str, Any] = dict(preset="paper", eval_every=512)
 FINE = PAPER | dict(eval_every=32)
+LONG: dict[str, Any] = dict(steps=12_000, lr=3e-3, schedule="cosine")  # the long quick recipe
 SHORT = PAPER | dict(steps=6400)  # 50 of the paper's steps
 ONLY_OV = SHORT | dict(freeze=f"blocks.0.attn.[QK],{SECOND}")
+AGAIN = Kind(THREE, NEW_DATA, PAPER, "again-diag", stop_from=0, source_seed=last_two_digits)
+TUNED = Kind(THREE, BY_HEAD, {}, "heads-diag", source_seed=offset)
 KINDS = {
     # On the paper's own settings. A 3-gram's 262,144 updates cost too much, so it stops early.
     "own-diag": Kind(DIAG, TWENTY, PAPER),
@@ -125,23 +144,34 @@ KINDS = {
     "own-quad-from-head": Kind(QUAD, FIRST[:3], PAPER, "own-lin", keep=HEAD),
     "own-quad-from-rest": Kind(QUAD, FIRST[:3], PAPER, "own-lin", keep=f"all but {HEAD}"),
     "own-quad-from-shuffled": Kind(QUAD, FIRST[:3], PAPER, "own-lin", keep=HEAD, shuffled=True),
-    # With the quick recipe, for the findings that those leave untested.
-    "diag": Kind(DIAG, [], {}),
-    "free": Kind(FREE, [], {}),
-    "half": Kind(Markov(n=2, parents="free", keep=0.5), [], {}),
-    "three": Kind(THREE, QUICK, {}, stop_from=16),
-    "three-from-diag": Kind(THREE, QUICK, {}, "diag", stop_from=16),
-    "three-from-free": Kind(THREE, QUICK, {}, "free", stop_from=16),
-    "three-from-half": Kind(THREE, QUICK[:3], {}, "half"),
-    "mixed-markov": Kind(Mixed("markov"), QUICK[:3], dict(steps=24_000)),
+    # Are the slowest fine-tunes slow because their spare head has taken the first parent too?
+    "again-diag": Kind(DIAG, SLOWEST, PAPER),
+    "again-plain": AGAIN,
+    "again-spare": replace(AGAIN, forget="spare"),
+    # With the default recipe: which head of a 2-gram helps, and which is in the way?
+    "heads-diag": Kind(DIAG, list(map(offset, BY_HEAD)), {}),
+    "heads-scratch": Kind(THREE, BY_HEAD, {}),
+    "heads-plain": TUNED,
+    "heads-parent": replace(TUNED, forget="parent"),
+    "heads-spare": replace(TUNED, forget="spare"),
+    "heads-match": replace(TUNED, forget="match"),
+    # With the long quick recipe, for the findings that those leave untested.
+    "diag": Kind(DIAG, [], LONG),
+    "free": Kind(FREE, [], LONG),
+    "half": Kind(Markov(n=2, parents="free", keep=0.5), [], LONG),
+    "three": Kind(THREE, QUICK, LONG, stop_from=16),
+    "three-from-diag": Kind(THREE, QUICK, LONG, "diag", stop_from=16),
+    "three-from-free": Kind(THREE, QUICK, LONG, "free", stop_from=16),
+    "three-from-half": Kind(THREE, QUICK[:3], LONG, "half"),
+    "mixed-markov": Kind(Mixed("markov"), QUICK[:3], LONG | dict(steps=24_000)),
     "lin": Kind(LIN, [], {}),
     "quad-from-lin": Kind(QUAD, QUICK[:3], {}, "lin"),
     "mixed-regression": Kind(Mixed("regression"), QUICK[:3], dict(steps=24_000)),
     # Which layer of a 2-gram carries the gain? The unembedding goes with the second.
-    "layers-none": Kind(THREE, BY_LAYER, {}, "diag", stop_from=0, keep=""),
-    "layers-both": Kind(THREE, BY_LAYER, {}, "diag", stop_from=0),
-    "layers-first": Kind(THREE, BY_LAYER, {}, "diag", stop_from=0, keep="blocks.0.*"),
-    "layers-second": Kind(THREE, BY_LAYER, {}, "diag", stop_from=0, keep=SECOND),
+    "layers-none": Kind(THREE, BY_LAYER, LONG, "diag", stop_from=0, keep=""),
+    "layers-both": Kind(THREE, BY_LAYER, LONG, "diag", stop_from=0),
+    "layers-first": Kind(THREE, BY_LAYER, LONG, "diag", stop_from=0, keep="blocks.0.*"),
+    "layers-second": Kind(THREE, BY_LAYER, LONG, "diag", stop_from=0, keep=SECOND),
 }
 RUNS: dict[str, tuple[str, int]] = {}
 for name, kind in KINDS.items():
@@ -155,6 +185,12 @@ def tested_on(task: Task) -> Task:
 
 def has_tokens(task: Task) -> bool:
     return not train.held_out(task, 1).x.is_floating_point()
+
+
+@cache
+def goal_of_3_grams(size: int = 500) -> float:
+    """The loss that the task asks for, on this many of the test sequences."""
+    return train.references(THREE, train.held_out(THREE, size))["ability"]["level"]
 
 
 def source(name: str, seed: int, runs: Path) -> Run:
@@ -176,11 +212,20 @@ def shuffle_entries(head: torch.nn.Module, seed: int) -> None:
         weight.copy_(weight.flatten()[order].view_as(weight))
 
 
+def forgetting(run: Run, which: str, seed: int) -> Run:
+    """The example's starts, and one more, in which the second layer forgets how to match."""
+    parent, spare = what_transfers.parent_and_spare(run)
+    layer, heads = dict(parent=(0, [parent]), spare=(0, [spare]), match=(1, [0, 1]))[which]
+    return what_transfers.redrawn(run, layer, heads, seed)
+
+
 def trained(name: str, seed: int, runs: Path) -> Run:
     kind = KINDS[name]
     out = runs / f"{name}-seed{seed}"
     task = tested_on(kind.task)
-    init = source(kind.source, seed, runs) if kind.source else None
+    init = source(kind.source, kind.source_seed(seed), runs) if kind.source else None
+    if init and kind.forget:
+        init = forgetting(init, kind.forget, seed)
     if init and kind.reset is not None:
         init = transfer.graft(init, task, reset=kind.reset)
     if init and kind.keep is not None:
@@ -191,8 +236,10 @@ def trained(name: str, seed: int, runs: Path) -> Run:
     settings: dict[str, Any] = dict(eval_size=size, eval_every=every) | kind.settings
     if seed >= kind.stop_from:  # the learning rate still follows the whole run's schedule
         chance, ideal = train.baselines(task, train.held_out(task, size)).values()
-        goal = f"loss={chance - max(SHARES) * (chance - ideal) - 0.001:.3f}"
-        settings |= dict(train_goal=goal, stop_at_goal=True)
+        level = chance - max(SHARES) * (chance - ideal)
+        if name.startswith("again"):  # These are timed to the task's goal too.
+            level = min(level, goal_of_3_grams())
+        settings |= dict(train_goal=f"loss={level - 0.001:.3f}", stop_at_goal=True)
     return study.fit(kind.task, out, init=init, seed=seed, **settings)
 
 
@@ -327,6 +374,21 @@ def updates(kind: str, among: Sequence[int] = ()) -> Array:
     for run in runs:
         by_seed.append(geometric_mean(updates_to(run, goal) for goal in goals))
     return np.array(by_seed)
+
+
+def updates_to_goal(kind: str) -> Array:
+    """For each seed, the updates to the task's own goal."""
+    return np.array([updates_to(run, goal_of_3_grams()) for run in seeds(kind)])
+
+
+def by_source(updates: Array) -> Array:
+    """Of the runs on NEW_DATA, the geometric mean for each of the SLOWEST sources."""
+    return np.array([geometric_mean(each) for each in updates.reshape(-1, len(SLOWEST)).T])
+
+
+def spare_on_parent(run: Result) -> float:
+    """The share of a 2-gram's spare head's attention that lands on the parent."""
+    return min(head[0] for head in run["final"]["parent_attention"])
 
 
 def gap(run: Result) -> float:
