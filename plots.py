@@ -845,19 +845,38 @@ def whole_patterns(x: Any, patterns: Any) -> list[Panel]:
     return panels
 
 
+def name_of_positions(part: Any) -> str:
+    return f"position {part[0]}" if len(part) == 1 else f"positions {part[0]}-{part[-1]}"
+
+
+def patch(by_part: Mapping[str, Any], shot: int) -> list[Panel]:
+    """probe.patch's effects (layers, parts), by the name of the part that a twin changes."""
+    names = [textwrap.fill(name, 10) for name in by_part]
+    panels = []
+    for name, effects in by_part.items():
+        says = f"If a twin changes {name},\nwhere does that act on shot {shot}?"
+        if np.isnan(np.asarray(effects)).all():
+            says = f"Changing {name}\ndoes not move the answer"
+        panel = matrix(name, effects, says, "the stream is patched at", "after layer", "effect")
+        panels.append(panel | Panel(xticks=names, yticks=list(range(len(effects))), limits=(-1, 1)))
+    return panels
+
+
 def trace(parts: Mapping[str, Any], shot: int) -> list[Panel]:
-    """probe.trace's parts, by name: when each arrives, and then a panel for what brings each."""
+    """probe.trace's parts, by name: when each decides, and then a panel for what carries each."""
     moving = {name: part for name, part in parts.items() if part.moves_the_answer}
-    says = f"When has each part reached shot {shot}?\n(only its position is patched)"
+    says = f"From which layer on does each part decide shot {shot}? (the stream there is patched)"
     still = [name for name in parts if name not in moving]
     if still:
         says += f"\nChanging {' or '.join(still)} does not move the answer."
     series = {name: [_by_shot(part.streams.tolist())] for name, part in moving.items()}
     unit = "effect (0 is our answer, 1 the twin's)"
     arrival = Panel(kind="lines", title="arrival", says=says, xlabel="after layer", ylabel=unit)
-    panels = [arrival | Panel(series=series)]
+    looks = zip(moving, cycle(COLOURS), cycle(["-", "--", ":"]))  # Two curves often coincide.
+    styles = {name: dict(color=colour, ls=dash) for name, colour, dash in looks}
+    panels = [arrival | Panel(series=series, styles=styles)]
     for name, part in moving.items():
-        says = f"What carries {name}?\n(effects need not add up)"
+        says = f"What carries {name}?\n(patched at all positions)"
         panel = matrix(name, part.writers, says, "", "layer", "effect")
         layers = list(range(len(part.streams)))
         panel |= Panel(xticks=part.writer_names, yticks=layers, limits=(-1, 1))

@@ -3,6 +3,7 @@
     python probe.py induction pretrained/markov-n2.pt
     python probe.py shots pretrained/markov-n2-all.pt --target alpha=1
     python probe.py decode pretrained/modexp-10-10-4.pt --latents inner --shot 20
+    python probe.py patch pretrained/compose.pt
     python probe.py trace pretrained/compose.pt
 
 Each analysis is a function from a model and some sequences to arrays, and works on any task that
@@ -39,8 +40,9 @@ from plots import Panel
 from tasks import Array, Batch, Task, columns, varied
 
 Head = tuple[int, int]  # a layer, and the number of a head in it
+Place = tuple[int, str, Any]  # a layer, one of its sites, and an index into that site's value
 LAST_POSITION = slice(-1, None)
-LEAST_DISTANCE = 0.01  # by which a part of a prompt must move the answer, for `trace` to follow it
+LEAST_DISTANCE = 0.01  # by which a part of a prompt must move the answer, to be followed
 
 
 # The induction circuit ---------------------------------------------------------------------------
@@ -432,7 +434,7 @@ def qk_caveat(model: Transformer, x: Tensor) -> str:
     return ""
 
 
-# Interventions: is it used? Silence a head, or patch in another sequence's stream. ---------------
+# Interventions: is a head needed? ----------------------------------------------------------------
 
 
 def without_head(layer: int, head: int, mean: bool = False) -> HookAt:
@@ -462,24 +464,38 @@ def ablate(model: Transformer, task: Task, batch: Batch, mean: bool = False) -> 
     return dict(grids)
 
 
-def patch(model: Transformer, batch: Batch, donor: Tensor, wanted: Array) -> Array:
-    """(layers, blocks, A): the share of answers that become `wanted`, after one block is patched.
+# Interventions: follow each part of a prompt to the answer ---------------------------------------
+# A twin is our sequence with one part, such as a block, taken from an unrelated sequence. So it has
+# another answer. We run our own sequence, but patch in the twin's value at one place in the model.
+# The further our answer moves towards the twin's, the more that part acts through that place.
 
-    Patching the last layer at an answer just copies the donor's output, so those cells are NaN.
+
+def effects(model: Transformer, batch: Batch, part: Array, places: list[Place]) -> Tensor:
+    """(places,): the effect on the last answer, which is 0 if it stays and 1 if it is the twin's.
+
+    `part` has the positions that a twin changes. If that hardly moves the answer, an effect would
+    be a ratio of noise, and so all are NaN.
     """
-    blocks = block_positions(batch)
-    follows = np.zeros((model.config.layers, len(blocks), len(batch.at)))
-    for rows in progress(machine.slices(model, batch.x), "parts of the sequences"):
-        donated = activations(model, donor[rows], ["resid"])
-        for layer in range(model.config.layers):
-            for block, positions in enumerate(blocks):
-                hook = paste(donated[layer, "resid"], layer, "resid", np.s_[:, positions])
-                output = train.predict(model, batch.x[rows], batch.at, hook)
-                follows[layer, block] += hits(output, wanted[rows]).sum(0) / len(wanted)
-    for block, positions in enumerate(blocks):
-        answers_there = np.isin(batch.at, positions)  # (A,)
-        follows[-1, block, answers_there] = np.nan
-    return follows
+    order = np.random.default_rng(0).permutation(len(batch.x))  # Neighbouring rows may be alike.
+    x = batch.x[order]
+    twins = x.clone()
+    twins[:, part] = x.roll(1, dims=0)[:, part]
+
+    def answer(x: Tensor, *hooks: Hook) -> Tensor:
+        """(B, d_out): the chance of each class, or else the numbers themselves."""
+        output = train.predict(model, x, LAST_POSITION, list(hooks))[:, 0]
+        return output if batch.y.is_floating_point() else output.softmax(-1)
+
+    ours = answer(x)
+    whole_way = answer(twins) - ours
+    if whole_way.square().sum(-1).mean() < LEAST_DISTANCE * unrelated_distance(batch.y[order]):
+        return torch.full((len(places),), math.nan)
+    donated = activations(model, twins, {site for _, site, _ in places})
+    found = []
+    for layer, site, where in progress(places, "places"):
+        moved = answer(x, paste(donated[layer, site], layer, site, where)) - ours
+        found.append((moved * whole_way).sum() / whole_way.square().sum())
+    return torch.stack(found)
 
 
 def paste(donated: Tensor, layer: int, site: str, where: Any) -> HookAt:
@@ -491,82 +507,65 @@ def paste(donated: Tensor, layer: int, site: str, where: Any) -> HookAt:
     return HookAt(layer, site, change)
 
 
-def hits(output: Tensor, wanted: Array) -> Array:
-    """(B, A): the top class is the wanted one, or a number is within 30% of the wanted one."""
-    if wanted.dtype.kind == "f":
-        return abs(output[..., 0].numpy() - wanted) <= 0.3 * abs(wanted)
-    return output.argmax(-1).numpy() == wanted
+def unrelated_distance(y: Tensor) -> float:
+    """The squared distance between the last true answers of two sequences that share nothing."""
+    if not y.is_floating_point():
+        return 2.0  # Each is sure of another class.
+    last = y[:, -1].reshape(len(y), -1)
+    return float((last - last.roll(1, dims=0)).square().sum(-1).mean()) or 1.0
 
 
-# Interventions: how does each part of a prompt reach the answer? ---------------------------------
-# A twin is our sequence with one part, such as a block, taken from an unrelated sequence. So it has
-# another answer. We run our own sequence, but give one head, MLP or stream the twin's value, at the
-# answer's position alone. The further our answer moves towards the twin's, the more of that part
-# has come this way. This sees nothing of what happens at the earlier positions.
+def prompts(batch: Batch, shot: int | None, cuts: Sequence) -> tuple[Batch, list[Array]]:
+    """The sequences up to one answer, by default the key shot, and the positions of each part."""
+    shot = checks.index("shot", key_shot(batch) if shot is None else shot, len(batch.at))
+    batch = at_shots(batch, list(range(shot + 1)))
+    if len(cuts) == 0:
+        return batch, block_positions(batch)
+    T = batch.x.shape[1]
+    return batch, np.split(np.arange(T), checks.cuts(cuts, T))
+
+
+def patch(model: Transformer, batch: Batch, shot: int | None = None, cuts: Sequence = ()) -> Tensor:
+    """Where does each part act? (changed part, layer, patched part): the stream's effect there."""
+    batch, parts = prompts(batch, shot, cuts)
+    grid = itertools.product(range(model.config.layers), parts)
+    places = [(layer, "resid", np.s_[:, positions]) for layer, positions in grid]
+    by_part = [effects(model, batch, part, places) for part in progress(parts, "parts")]
+    return torch.stack(by_part).view(len(parts), -1, len(parts))
 
 
 @dataclass
 class Route:
-    """How one part of a prompt reaches the answer. An effect of 1 gives the twin's answer."""
+    """The effects that `trace` finds for one part of a prompt."""
 
-    distance: float  # between the two answers, as a share of that between two unrelated true ones
-    streams: Tensor  # (layers,) the effect of the stream after each layer
-    writers: Tensor  # (layers, writers) that of each head of a layer, and then of any MLP
+    streams: Tensor  # (layers,) of the stream after each layer, at the answer's position
+    writers: Tensor  # (layers, writers) of each head of a layer and then any MLP, at all positions
     writer_names: list[str]
 
     @property
     def moves_the_answer(self) -> bool:
-        """If it does not, an effect would be a ratio of noise, and so all are NaN."""
-        return self.distance >= LEAST_DISTANCE
+        return not self.streams.isnan().all()
 
 
-def trace(model: Transformer, batch: Batch, shot: int | None = None) -> list[Route]:
-    """The route of each part of the prompt, in order, to one answer: by default the key shot."""
-    shot = checks.index("shot", key_shot(batch) if shot is None else shot, len(batch.at))
-    batch = at_shots(batch, list(range(shot + 1)))
-    unrelated = batch.x.roll(1, dims=0)
-    routes = []
-    for positions in progress(block_positions(batch), "parts of the prompt"):
-        twins = batch.x.clone()
-        twins[:, positions] = unrelated[:, positions]
-        routes.append(route(model, batch, twins))
-    return routes
-
-
-def route(model: Transformer, batch: Batch, twins: Tensor) -> Route:
-    """Patch in each of the twins' streams, heads and MLPs in turn, at the last position."""
+def trace(
+    model: Transformer, batch: Batch, shot: int | None = None, cuts: Sequence = ()
+) -> list[Route]:
+    """Who carries each part, and from which layer on does it decide the answer?"""
+    batch, parts = prompts(batch, shot, cuts)
     config = model.config
-
-    def answer(x: Tensor, *hooks: Hook) -> Tensor:
-        """(B, d_out): the chance of each class, or else the numbers themselves."""
-        output = train.predict(model, x, LAST_POSITION, list(hooks))[:, 0]
-        return output if batch.y.is_floating_point() else output.softmax(-1)
-
-    ours = answer(batch.x)
-    whole_way = answer(twins) - ours
-    distance = float(whole_way.square().sum(-1).mean()) / unrelated_distance(batch)
-    writers: dict = {f"head {head}": ("z", np.s_[:, head, -1]) for head in range(config.heads)}
+    writers: dict = {f"head {head}": ("z", np.s_[:, head]) for head in range(config.heads)}
     if config.mlp:
-        writers["MLP"] = ("mlp", np.s_[:, -1])
-    places = [*writers.values(), ("resid", np.s_[:, -1])]  # a site, and where in its value
-    donated = activations(model, twins, {site for site, _ in places}, LAST_POSITION)
+        writers["MLP"] = ("mlp", EVERYWHERE)
+    places: list[Place] = []
+    for layer in range(config.layers):
+        places += [(layer, site, where) for site, where in writers.values()]
+        places.append((layer, "resid", np.s_[:, -1]))
 
-    effects = torch.full((config.layers, len(places)), math.nan)
-    if distance >= LEAST_DISTANCE:
-        for layer, column in progress(list(np.ndindex(effects.shape)), "places"):
-            site, where = places[column]
-            hook = paste(donated[layer, site], layer, site, where)
-            moved = answer(batch.x, hook) - ours
-            effects[layer, column] = (moved * whole_way).sum() / whole_way.square().sum()
-    return Route(distance, effects[:, -1], effects[:, :-1], list(writers))
-
-
-def unrelated_distance(batch: Batch) -> float:
-    """The squared distance between the last true answers of two sequences that share nothing."""
-    if not batch.y.is_floating_point():
-        return 2.0  # Each is sure of another class.
-    y = batch.y[:, -1].reshape(len(batch.y), -1)
-    return float((y - y.roll(1, dims=0)).square().sum(-1).mean()) or 1.0
+    routes = []
+    for part in progress(parts, "parts"):
+        found = effects(model, batch, part, places).view(config.layers, -1)
+        routes.append(Route(found[:, -1], found[:, :-1], list(writers)))
+    return routes
 
 
 # Interventions: swap one latent, and nothing else ------------------------------------------------
@@ -606,6 +605,13 @@ def swapped(ours: Tensor, theirs: Tensor, directions: Tensor) -> Tensor:
     basis = torch.linalg.qr(directions.cpu()).Q.to(ours.device)
     difference = theirs - ours
     return ours + difference @ basis @ basis.T
+
+
+def hits(output: Tensor, wanted: Array) -> Array:
+    """(B, A): the top class is the wanted one, or a number is within 30% of the wanted one."""
+    if wanted.dtype.kind == "f":
+        return abs(output[..., 0].numpy() - wanted) <= 0.3 * abs(wanted)
+    return output.argmax(-1).numpy() == wanted
 
 
 def pairs(task: Task, batch: Batch, name: str, shot: int) -> tuple[Tensor, Tensor, Array]:
@@ -675,12 +681,13 @@ class SwapSearch:
     def __init__(self, model: Transformer, task: Task, fit: Batch, name: str, shot: int):
         self.model = model
         self.task = task
-        x, self.wanted, self.usable = pairs(task, fit, name, shot)
-        streams = activations(model, x, ["resid"]).values()
+        self.x, self.wanted, self.usable = pairs(task, fit, name, shot)
+        streams = activations(model, self.x, ["resid"]).values()
         self.streams = [each.to(machine.device_of(model)) for each in streams]  # (B, T, D) each
 
     def directions(self, layer: int, rank: int, steps: int) -> Tensor:
         """(D, rank): start at random, and turn them until swaps give the wanted answers."""
+        self.check_the_shortcut(layer)
         directions = random_directions(self.model.config.d_model, rank).requires_grad_()
         optimizer = torch.optim.Adam([directions], lr=0.1)
         minibatches = np.random.default_rng(0).choice(self.usable, (steps, 64))
@@ -694,7 +701,7 @@ class SwapSearch:
         return directions.detach()
 
     def answer(self, layer: int, rows: Array, directions: Tensor) -> Tensor:
-        """(rows, 1, d_out): the output after a swap, which can change only the last position."""
+        """(rows, 1, d_out): the output after a swap. This shortcut reruns only what can change."""
         ours = self.streams[layer][rows, -1:]
         theirs = self.streams[layer][rows - 1, -1:]
         last = swapped(ours, theirs, directions)  # (rows, 1, D)
@@ -702,6 +709,15 @@ class SwapSearch:
             entering = torch.cat([self.streams[later - 1][rows, :-1], last], 1)  # (rows, T, D)
             last = self.model.blocks[later](entering, LAST_POSITION, no_hook)
         return (self.model.norm(last) @ self.model.unembed).cpu()
+
+    def check_the_shortcut(self, layer: int) -> None:
+        """With no directions to swap, it must give what the model itself gives."""
+        rows = self.usable[:16]
+        shortcut = self.answer(layer, rows, torch.zeros(self.model.config.d_model, 0))
+        real = train.predict(self.model, self.x[rows], LAST_POSITION)
+        if (shortcut - real).norm() > 0.001 * real.norm():
+            cure = "make the same edit in SwapSearch.answer, or use patch and trace"
+            raise UserError(f"interchange's search would not follow this model's forward: {cure}")
 
     def trial(self, layer: int, rank: int, steps: int) -> float:
         """The share of answers that follow a swap in this layer, after a short search."""
@@ -1183,91 +1199,73 @@ class Ablate(Analysis):
 
 
 @dataclass
-class Patch(Analysis):
-    """Swap in a donor's stream at one layer and block: does the answer become the donor's?"""
+class FollowsParts(Settings):
+    """The flags and the opening words that `patch` and `trace` share."""
 
-    split: str = flag("train", "the donors, each paired with a test sequence; try mismatch-a")
-    size: int = flag(500, "number of pairs", 10, 100_000)
-    against: str = flag("", "the donor's latent that the answer should become [composed, or y]")
+    size: int = flag(128, "number of sequences", 10, 100_000)
+    shot: int | None = flag(None, "which answer [the first of the last block, or the last]", -1e9)
+    cuts: str = flag("", "cut the prompt before these positions, as in 8,16", many=True)
 
-    def __call__(self, model: Transformer, task: Task, batch: Batch) -> list[list[Panel]]:
-        receivers = train.held_out(task, self.size)
-        # A mismatch split is made to be its test sequence with one thing changed. Any other donor
-        # needs random numbers of its own, or it would tend to share its receiver's hidden rule.
-        donors = batch
-        if not self.split.startswith("mismatch"):
-            donors = checks.checked_sample(task, np.random.default_rng(2), self.size, self.split)
-        # A mismatch keeps the receiver's y. The answer that its subtasks imply is called composed.
-        against = self.against or ("composed" if "composed" in donors.latents else "y")
-        wanted = latent(donors, against)
-        shots = sorted({key_shot(receivers), len(receivers.at) - 1})
-        if (wanted[:, shots] == latent(receivers, "y")[:, shots]).all():
-            cause = f"in the split {self.split}, a donor's {against} is its receiver's own answer"
-            raise UserError(f"{cause}: name a latent that differs with --against")
-        follows = patch(model, receivers, donors.x, wanted)  # (layers, blocks, A)
-        unpatched = hits(train.predict(model, receivers.x, receivers.at), wanted).mean(0)  # (A,)
-        itself = hits(train.predict(model, donors.x, donors.at), wanted).mean(0)
-
-        row = []
-        for shot in shots:
-            nulls = f"{unpatched[shot]:.2f} with no patch,"
-            nulls += f" and {itself[shot]:.2f} for the donor itself"
-            title = f"share of answers at shot {shot} that follow the donor ({nulls})"
-            says = f"Does shot {shot} follow the donor?\n({nulls}){rule_for(wanted)}"
-            names = block_names(task, receivers)
-            panel = by_layer(title, "patched", follows[..., shot], says, "share of answers", names)
-            row.append(panel | Panel(limits=(0, 1), ylabel="after layer"))
-        return [row]
+    def introduce(self, task: Task, batch: Batch) -> tuple[int, list[str]]:
+        """Say what an effect is. Return the number of the shot, and a name for each part."""
+        batch, parts = prompts(batch, self.shot, cli.items(self.cuts))
+        shot = len(batch.at) - 1
+        names = block_names(task, batch)
+        if cli.items(self.cuts):
+            names = list(map(plots.name_of_positions, parts))
+        elif task.block_names and len(block_starts(batch)) > 1:
+            names = [f"the {name} block" for name in names]
+        if len(parts[-1]) == 1:
+            names[-1] = "the last token"
+        say("  A twin takes one part of its prompt from another sequence. We patch in its values.")
+        say(f"  The effect on shot {shot} is 0 if our answer stays, and 1 if it is the twin's.")
+        return shot, names
 
 
 @dataclass
-class Trace(Analysis):
-    """When does each part of a prompt reach the answer, and which head or MLP brings it?"""
-
-    size: int = flag(128, "number of sequences", 10, 100_000)
-    shot: int | None = flag(None, "which answer [the first of the last block]", -1e9)
+class Patch(FollowsParts, Analysis):
+    """Where does each part of a prompt act on the answer, after each layer?"""
 
     def __call__(self, model: Transformer, task: Task, batch: Batch) -> list[list[Panel]]:
-        shot = key_shot(batch) if self.shot is None else self.shot
-        shot = checks.index("shot", shot, len(batch.at))
-        so_far = at_shots(batch, list(range(shot + 1)))
-        names = block_names(task, so_far)
-        if task.block_names and len(block_starts(so_far)) > 1:
-            names = [f"the {name} block" for name in names]
-        if len(block_positions(so_far)[-1]) == 1:
-            names[-1] = "the last token"
-        parts = dict(zip(names, trace(model, batch, shot), strict=True))
-
-        say("  A twin takes one part of its prompt from another sequence. We patch in its values")
-        say(f"  at shot {shot}, and only there. An effect of 0 is our answer, and 1 is the twin's.")
-        say("  Effects need not add up.")
-        for name, part in parts.items():
-            if part.moves_the_answer:
-                values = np.column_stack([part.writers, part.streams])
-                heads = [*part.writer_names, "the stream after it"]
-                by_layer(self.in_words(model, name, part), "effect of", values, names=heads)
+        shot, names = self.introduce(task, batch)
+        say("  Each cell patches the stream after one layer, in one part of the prompt.")
+        found = patch(model, batch, shot, cli.items(self.cuts))
+        by_part = dict(zip(names, found.numpy(), strict=True))
+        for name, values in by_part.items():
+            if np.isnan(values).all():
+                say(f"  Changing {name} does not move the answer.")
             else:
-                say(f"  {name}: changing it does not move the answer")
-        self.say_the_order(parts)
-        return [plots.trace(parts, shot)]
+                by_layer(f"If a twin changes {name}:", "patched at", values, names=names)
+        return [plots.patch(by_part, shot)]
 
-    def in_words(self, model: Transformer, name: str, part: Route) -> str:
-        layer = (part.streams >= 0.5).tolist().index(True)
-        heads = part.writers[:, : model.config.heads]  # Only a head can bring it from elsewhere.
-        effects = {f"{i}.{head}": heads[i, head] for i, head in np.ndindex(heads.shape)}
-        strongest, *others = sorted(effects, key=lambda head: -effects[head])
-        strong = [strongest, *(head for head in others if effects[head] >= 0.1)]
-        listed = ", ".join(f"{head} ({effects[head]:.2f})" for head in strong)
-        when = f"it is at least half there after layer {layer}"
-        return f"{name}: {when}. Its strongest heads: {listed}"
 
-    def say_the_order(self, parts: dict[str, Route]) -> None:
-        """A part that arrives sooner is in the stream for more of the layers."""
-        means = {name: part.streams.mean() for name, part in parts.items() if part.moves_the_answer}
-        if len(means) > 1:
-            say("  In order of arrival, by the stream's mean effect over the layers:")
-            for name in sorted(means, key=lambda name: -means[name]):
-                say(f"    {means[name]:.2f} {name}")
+@dataclass
+class Trace(FollowsParts, Analysis):
+    """Which heads carry each part of a prompt, and from which layer does it decide the answer?"""
+
+    def __call__(self, model: Transformer, task: Task, batch: Batch) -> list[list[Panel]]:
+        shot, names = self.introduce(task, batch)
+        say("  A head or an MLP is patched at all positions. Effects need not add up.")
+        routes = dict(zip(names, trace(model, batch, shot, cli.items(self.cuts)), strict=True))
+        for name, route in routes.items():
+            if route.moves_the_answer:
+                values = np.column_stack([route.writers, route.streams])
+                heads = [*route.writer_names, "the stream at the answer"]
+                by_layer(self.in_words(model, name, route), "effect of", values, names=heads)
+            else:
+                say(f"  Changing {name} does not move the answer.")
+        return [plots.trace(routes, shot)]
+
+    def in_words(self, model: Transformer, name: str, route: Route) -> str:
+        """A part decides the answer once the stream there keeps at least half of its effect."""
+        deciding = [i for i in range(len(route.streams)) if route.streams[i:].min() >= 0.5]
+        when = f"from layer {deciding[0]} on" if deciding else "in no layer's stream"
+        heads = route.writers[:, : model.config.heads]  # Only a head can move it along the prompt.
+        effect = {f"{i}.{head}": heads[i, head] for i, head in np.ndindex(heads.shape)}
+        strongest, *others = sorted(effect, key=lambda head: -effect[head])
+        strong = [strongest, *(head for head in others if effect[head] >= 0.1)]
+        listed = ", ".join(f"{head} ({effect[head]:.2f})" for head in strong)
+        return f"{name}: decides the answer {when}. Its strongest heads: {listed}"
 
 
 @dataclass

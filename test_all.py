@@ -2917,47 +2917,14 @@ def test_ablate_tells_a_head_that_adds_a_constant_from_one_that_fetches(relay):
 
 
 @as_shipped
-def test_patch_follows_the_value_from_block_to_block_beside_its_nulls(relay):
-    [[panel]] = probe.Patch(size=400)(*relay)
-    wanted = np.array([[1, 0.25, 0.25], [0.25, 0.25, 1], [0.25, 0.25, np.nan]])
-    assert panel["values"] == pytest.approx(wanted, abs=0.07, nan_ok=True)
-    nulls = [float(number) for number in re.findall(r"\d\.\d\d", panel["says"])]
-    assert nulls == pytest.approx([0.25, 1], abs=0.07)
-
-
-@as_shipped
-def test_the_nulls_of_a_patch_are_those_of_its_own_shot(relay):
-    task = slipped(lambda b: dict(y=b.x[:, [1, 1, 0]]))  # The model is right only at the last shot.
-    [[panel]] = probe.Patch(size=400)(relay[0], task, train.held_out(task, 400))
-    assert "1.00 for the donor itself" in panel["says"]
-
-    def same_start(b):
-        return dict(x=b.x * torch.tensor([0, 1, 1, 1, 1, 1]), y=b.x[:, [1, 1, 2]] % 2 * (b.at > 3))
-
-    task = slipped(same_start)  # The model always answers 0, which half of the last answers are.
-    [[panel]] = probe.Patch(size=400)(relay[0], task, train.held_out(task, 400))
-    assert float(re.search(r"\((\S+) with no patch", panel["says"])[1]) == pytest.approx(
-        0.5, abs=0.08
-    )
-
-
-@as_shipped
-def test_patch_and_shots_count_the_latent_that_is_asked_for(relay):
-    [[panel]] = probe.Patch(size=400, against="second")(*relay)  # The model never answers that.
-    assert np.nanmax(panel["values"]) < 0.35
+def test_shots_counts_the_latent_that_is_asked_for(relay):
     scores = [ys(probe.Shots(against=name)(*relay)[0][0])["model"] for name in ("y", "second")]
     assert scores == [[1] * 3, pytest.approx([0.25] * 3, abs=0.07)]
 
 
-@as_shipped
-@pytest.mark.parametrize(("split", "deciding"), [("mismatch-a", 0), ("mismatch-b", 1)])
-def test_under_a_mismatch_patch_follows_the_block_that_was_changed(split, deciding, drawn):
-    words = ["patch", ROOT / "pretrained/compose.pt", "--size=60", "--split", split]
-    probe.main(words)
-    after_layer_0 = drawn[0][0][0]["values"][0]
-    assert after_layer_0[deciding] > 0.9 > 0.6 > after_layer_0[1 - deciding]
-    assert "--against" in refusal(probe.main, [*words, "--against=y"])
-    assert "--split" in refusal(probe.main, ["interchange", *words[1:]])
+def test_interchange_refuses_a_mismatch():
+    words = ["interchange", ROOT / "pretrained/compose.pt", "--size=60", "--split=mismatch-a"]
+    assert "--split" in refusal(probe.main, [*words, "--anyway"])
 
 
 def test_holding_a_head_at_its_mean_keeps_each_positions_own_mean():
@@ -2966,7 +2933,7 @@ def test_holding_a_head_at_its_mean_keeps_each_positions_own_mean():
     assert held.flatten().tolist() == [0, 1, 4, 5, 4, 5, 4, 5]
 
 
-@pytest.mark.parametrize("analysis", [probe.Ablate, probe.Trace])
+@pytest.mark.parametrize("analysis", [probe.Ablate, probe.Patch, probe.Trace])
 def test_too_many_sequences_are_refused_before_any_pass(analysis):
     model, task = building.untrained(Config(positions=48, width=128)), Relay(vocab=3)
     model.embed.register_forward_hook(lambda *_: pytest.fail("it ran the model"))
@@ -2978,36 +2945,87 @@ def test_too_many_sequences_are_refused_before_any_pass(analysis):
 @as_shipped
 def test_every_table_has_heads_over_its_columns_and_ablate_prints_what_it_draws(relay, capsys):
     probe.Attention()(*relay), probe.Patch(size=20)(*relay)
-    assert printed(capsys).count("block 0 block 1 block 2") == 2
+    assert len(re.findall("(on|at) block 0 block 1 ", printed(capsys))) == 2
     drawn_row, *_ = probe.Ablate()(*relay)
     assert printed(capsys).count("head 0 1 layer 0") == len(drawn_row) == 2
 
 
-def test_trace_names_the_strong_heads_and_the_order_of_arrival(capsys):
-    def route(streams, writers):
-        return probe.Route(1, torch.tensor(streams), torch.tensor(writers), [])
+def test_trace_names_the_strong_heads_and_the_layer_from_which_a_part_decides():
+    def in_words(streams, writers):
+        route = probe.Route(torch.tensor(streams), torch.tensor(writers), [])
+        return probe.Trace().in_words(Transformer(Config(layers=3, heads=2, mlp=1)), "f", route)
 
-    model = Transformer(Config(layers=2, heads=2, mlp=1))
-    early = route([0.4, 1], [[0.2, 0.09, 0.9], [0, 0.6, 0.9]])  # The last column is the MLP.
-    late = route([0.1, 1], [[0.01, 0.02, 0.9], [0.05, 0, 0.9]])
-    command = probe.Trace()
-    assert command.in_words(model, "f", early).endswith("heads: 1.1 (0.60), 0.0 (0.20)")
-    assert command.in_words(model, "g", late).endswith("heads: 1.0 (0.05)")
-    command.say_the_order(dict(g=late, idle=replace(late, distance=0), f=early))
-    assert capsys.readouterr().out.split()[-4:] == ["0.70", "f", "0.55", "g"]
+    strong = [[0.2, 0.09, 0.9], [0, 0.6, 0.9], [0, 0, 0]]  # The last column is the MLP.
+    weak = [[0.01, 0.02, 0.9], [0.05, 0, 0.9], [0, 0, 0]]
+    assert re.search(r"layer 1 on.*: 1.1 \(0.60\), 0.0 \(0.20\)$", in_words([0.4, 0.5, 1], strong))
+    assert re.search(r"layer 2 on.*: 1.0 \(0.05\)$", in_words([0.6, 0.4, 1], weak))
+    assert not re.search(r"layer \d", in_words([0.1, 0.2, 0.3], weak))
+
+
+@pytest.fixture
+def two_legs(relay):
+    """Head 1.0 takes the first token to position 3, and head 2.1 takes it on from there."""
+    model, task, batch = relay
+    for weight in model.blocks.parameters():
+        weight.zero_()
+    first, second, I = model.blocks[1].attn, model.blocks[2].attn, torch.eye(4)
+    first.K[0] = first.O[0] = second.K[1] = second.O[1] = torch.eye(34)
+    first.Q[0, 4:10, 4], first.V[0, :4, 26:30] = 50, I
+    second.Q[1, 4:10, 4 + 3], second.V[1, 26:30, 30:] = 50, I
+    return model, task, batch
 
 
 @as_shipped
-def test_trace_names_the_head_that_was_wired_and_no_part_that_does_nothing(relay, capsys):
-    model, _, batch = relay
+@pytest.mark.parametrize(
+    ("cuts", "wanted"),
+    [
+        ((), [[1, 0, 0], [0, 1, 0], [0, 0, 1]]),  # The blocks begin at 3 and 5.
+        ((3, 4), [[1, 0, 0], [0, 1, 0], [0, 0, 1]]),
+        ((4,), [[1, 0], [1, 0], [0, 1]]),
+        (np.array([1, 3]), [[1, 0, 0], [0, 0, 1], [0, 0, 1]]),
+    ],
+)
+def test_patch_follows_a_token_along_the_route_that_was_wired(two_legs, cuts, wanted):
+    model, _, batch = two_legs
+    first, *others = probe.patch(model, batch, cuts=cuts)
+    assert first.numpy() == pytest.approx(np.array(wanted), abs=1e-4)
+    assert len(others) == len(wanted[0]) - 1
+    assert all(part.isnan().all() for part in others)
+
+
+@as_shipped
+def test_trace_finds_the_head_that_works_before_the_answers_position(two_legs, capsys):
+    model, _, batch = two_legs
     first, *others = probe.trace(model, batch)
-    assert first.streams.tolist() == pytest.approx([0, 1, 1], abs=1e-4)
-    assert first.writers.numpy() == pytest.approx(np.array([[0, 0], [0, 1], [0, 0]]), abs=1e-4)
-    assert first.distance == pytest.approx(3 / 4, abs=0.07)  # Another first token is often ours.
+    assert first.streams.tolist() == pytest.approx([0, 0, 1], abs=1e-4)
+    assert first.writers.numpy() == pytest.approx(np.array([[0, 0], [1, 0], [0, 1]]), abs=1e-4)
     assert all(not part.moves_the_answer and part.writers.isnan().all() for part in others)
-    [[arrival, writers]] = probe.Trace()(*relay)
-    assert list(arrival["series"]) == ["block 0"] and writers["xticks"] == ["head 0", "head 1"]
-    assert re.search(r"block 0: [^:]* after layer 1\. Its strongest heads: 1\.1", printed(capsys))
+    [[curves, writers]] = probe.Trace()(*two_legs)
+    assert list(curves["series"]) == ["block 0"] and writers["xticks"] == ["head 0", "head 1"]
+    assert re.search(r"block 0: [^:]* layer 2 on\. Its strongest heads: 1\.0", printed(capsys))
+
+
+@as_shipped
+def test_patch_has_a_panel_for_each_part_of_the_cuts_and_the_shot_that_were_typed(two_legs):
+    [row] = probe.Patch(cuts=" 1, 3", shot=1)(*two_legs)  # Shot 1 stands at position 3.
+    assert [panel["title"] for panel in row] == ["position 0", "positions 1-2", "the last token"]
+    assert row[0]["values"] == pytest.approx(np.array([[1, 0, 0], [0, 0, 1], [0, 0, 1]]), abs=1e-4)
+    assert plots.figure([row]).axes
+
+
+@pytest.mark.parametrize("analysis", [probe.Patch, probe.Trace])
+@pytest.mark.parametrize("cuts", ["4,2", "2,2", "0", "6", "-1", "1.5", "two"])
+def test_cuts_out_of_order_or_out_of_range_are_refused(analysis, cuts, relay):
+    with pytest.raises(UserError, match="--cuts"):
+        analysis(cuts=cuts)(*relay)
+
+
+@as_shipped
+def test_twins_are_paired_at_random_so_rows_in_class_order_do_no_harm(relay):
+    model, _, batch = relay
+    two_classes = batch.take(batch.x[:, 0] < 2)
+    in_order = two_classes.take(two_classes.x[:, 0].argsort().repeat_interleave(3))
+    assert probe.trace(model, in_order)[0].streams.tolist() == pytest.approx([0, 1, 1], abs=1e-4)
 
 
 @as_shipped
@@ -3018,7 +3036,8 @@ def test_trace_against_whole_forward_passes(task):
     x = batch.x[:, : batch.at[shot] + 1]
     twins = x.clone()
     first_part = slice(2 if task.block_names else 6)
-    twins[:, first_part] = x.roll(1, 0)[:, first_part]
+    order = np.random.default_rng(0).permutation(30)
+    twins[order, first_part] = x[np.roll(order, 1), first_part]
     donated = probe.activations(model, twins)
 
     def answer(x, hooks=()):
@@ -3034,21 +3053,58 @@ def test_trace_against_whole_forward_passes(task):
 
     found = probe.trace(model, batch, shot)[0]
     for layer in (0, 1):
-        places = [("z", np.s_[:, 0, -1]), ("z", np.s_[:, 1, -1]), ("mlp", np.s_[:, -1])]
+        places = [("z", np.s_[:, 0]), ("z", np.s_[:, 1]), ("mlp", np.s_[:])]
         wanted = [effect(layer, *place).item() for place in [*places, ("resid", np.s_[:, -1])]]
         assert [*found.writers[layer], found.streams[layer]] == pytest.approx(wanted, abs=1e-3)
 
 
 def test_the_distance_between_unrelated_answers_ignores_their_level():
     y = torch.tensor([[[100.0, 7]], [[101, 7]], [[103, 9]]])  # The steps are 1, 8 and 13, squared.
-    assert probe.unrelated_distance(Batch(None, y, None, None)) == pytest.approx(22 / 3)
+    assert probe.unrelated_distance(y) == pytest.approx(22 / 3)
+
+
+SCALED = "h = self.embed(x)  #", "h = 3 * self.embed(x)  #"
+SKIP = "return self.norm(h) @", "return self.norm(h + 3 * self.embed(x)[:, at]) @"
+
+
+def edited_copy(model, change, monkeypatch):
+    edit_model(monkeypatch, change)
+    edited = building.Transformer(model.config).requires_grad_(False)
+    edited.load_state_dict(model.state_dict())
+    return edited
 
 
 @as_shipped
-def test_trace_runs_the_models_own_forward(relay, monkeypatch):
-    forward = Transformer.forward
-    monkeypatch.setattr(Transformer, "forward", lambda *args: 0 * forward(*args))
-    assert not any(part.moves_the_answer for part in probe.trace(relay[0], relay[2]))
+def test_a_forward_that_scales_the_embedding_is_followed(monkeypatch):
+    task = Compose(curriculum="1-1-2")
+    model = starting.start(task, layers=2, init_scale=4, zero_init=False).model
+    edited, same = edited_copy(model, SCALED, monkeypatch), copy.deepcopy(model)
+    for table in (same.embed.table, same.embed.previous, same.embed.position):
+        table.data *= 3
+
+    def numbers(model):
+        batch = train.held_out(task, 40)
+        routes = probe.trace(model, batch)
+        found = [probe.patch(model, batch), *(r.writers for r in routes)]
+        return torch.cat([each.flatten() for each in found])
+
+    torch.testing.assert_close(numbers(edited), numbers(same), atol=1e-3, rtol=0)
+    assert (numbers(edited) - numbers(model)).abs().max() > 0.1
+    assert probe.learn_swap(edited, task, train.held_out(task, 99), "inner", steps=1).layer == 0
+
+
+@as_shipped
+def test_a_further_skip_is_followed_and_interchange_refuses_it(relay, monkeypatch):
+    model, task, batch = relay
+    model.unembed[:4] = torch.eye(4)  # It reads the last token once, and thrice by the skip.
+    edited = edited_copy(model, SKIP, monkeypatch)
+    as_numbers = replace(batch, y=torch.eye(4)[batch.y])
+    assert probe.trace(edited, as_numbers)[2].streams.tolist() == pytest.approx([1 / 4] * 3)
+    assert probe.patch(edited, as_numbers)[2].numpy() == pytest.approx(
+        np.tile([0, 0, 0.25], (3, 1))
+    )
+    with pytest.raises(UserError, match="forward"):
+        probe.learn_swap(edited, task, batch, "first", layer=1, steps=1)
 
 
 @pytest.mark.parametrize("task", [Markov(context=5), Regression(examples=3)])
@@ -3059,18 +3115,37 @@ def test_trace_finds_no_route_in_a_model_that_hardly_answers(task):
     assert plots.figure(probe.Trace()(model, task, train.held_out(task, 30))).axes
 
 
-@pytest.mark.parametrize("split", ["train", "test", "mismatch-a"])
-def test_a_donors_rule_is_independent_of_its_receivers_but_in_a_mismatch(split, monkeypatch):
-    task, given = Compose(), []
-    monkeypatch.setattr(probe, "patch", lambda *a: given.extend(a[1:]) or np.zeros((1, 3, 12)))
-    command = probe.Patch(split=split, against="a")
-    command(starting.start(task, layers=1).model, task, train.held_out(task, 500, split))
-    receivers, donors, donors_a = given
-    if split == "mismatch-a":
-        assert torch.equal(donors[:, 8:], receivers.x[:, 8:])
-    else:
-        assert abs(np.corrcoef(receivers.latents["a"][:, 0], donors_a[:, 0])[0, 1]) < 0.15
-        assert (donors[:, 0] == receivers.x[:, 0]).float().mean() < 0.25
+def two_hop():
+    return runpy.run_path(ROOT / "docs/exercises/two_hop.py")["TwoHop"]
+
+
+@pytest.mark.parametrize(("rows", "queries"), [(4, 4), (2, 1), (7, 3)])
+def test_two_hops_by_dictionaries_in_its_own_sequences_and_in_twins(rows, queries):
+    batch = train.held_out(two_hop()(rows, queries), 300)
+    assert batch.at.tolist() == list(range(4 * rows, 4 * rows + queries))
+    same_row = []
+    for x, y, other in zip(
+        batch.x.tolist(), batch.y.tolist(), batch.x.roll(1, 0).tolist(), strict=True
+    ):
+        link = dict(zip(x[: 4 * rows : 2], x[1 : 4 * rows : 2], strict=True))
+        assert y == [link[link[a]] for a in x[4 * rows :]]
+        assert sorted(x[: 2 * rows]) == sorted(other[: 2 * rows]) == list(range(2 * rows))
+        assert sorted(x[2 * rows : 4 * rows]) == list(range(rows, 3 * rows))
+        same_row.append(x[1] == x[2 * rows])
+    assert np.mean(same_row) == pytest.approx(1 / rows, abs=0.08)  # Places give nothing away.
+
+
+@as_shipped
+@slow
+def test_patch_trace_and_ablate_agree_on_how_a_two_hop_model_works():
+    run = train.fit(two_hop()(), seed=100, out="run")
+    batch = train.held_out(run.task, 128)
+    assert run.rows[-1]["accuracy"] > 0.98
+    where = probe.patch(run.model, batch, cuts=[8, 16])[0]  # if the first table is changed
+    assert where[0, 0] < 0.5 and where[-1, 2] == pytest.approx(1)
+    carrying = probe.trace(run.model, batch, cuts=[8, 16])[0].writers[:, :2].numpy() > 0.8
+    assert carrying.any(1).sum() >= 2  # Two hops take heads in two layers.
+    assert probe.ablate(run.model, run.task, batch, mean=True)["accuracy"][carrying].max() < 0.6
 
 
 @as_shipped
@@ -4747,6 +4822,7 @@ def test_a_pages_commands(page, caesar, run_cheaply):
     Path("distances.py").write_text(python_blocks("docs/forking.md")[1])
     Path("docs/exercises").mkdir(parents=True)
     shutil.copy(ROOT / "docs/exercises/solutions.py", "docs/exercises/work.py")
+    shutil.copy(ROOT / "docs/exercises/two_hop.py", "docs/exercises")
     for words in commands(page):
         run_cheaply(*words)
     named = {word for words in commands(page) for word in words if re.search(r"^runs/|\.pt$", word)}

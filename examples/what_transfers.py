@@ -14,6 +14,7 @@ too. So we make one head at a time forget where it looks, and see how soon the 3
 import contextlib
 import io
 import math
+from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -31,7 +32,7 @@ SOURCE_OFFSET = 100  # The 2-gram's seed is this much higher than that of the 3-
 EVALUATION: dict = dict(eval_every=100, eval_size=500)
 
 
-def quietly(task: Markov, name: str, seed: int, **settings: object) -> train.Run:
+def quietly(task: Markov, name: str, seed: int, **settings: Any) -> train.Run:
     """Train with the task's default recipe. The log is in the run's folder, and is not printed."""
     folder = f"runs/what-transfers-{name}-seed{seed}"
     with contextlib.redirect_stdout(io.StringIO()):

@@ -3,7 +3,7 @@
 import copy
 import fnmatch
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, fields, replace
 from typing import Any, NoReturn
 
@@ -37,6 +37,16 @@ def index(what: str, number: int, count: int) -> int:
     if not -count <= number < count:
         raise UserError(f"there is no {what} {number}: choose from 0 to {count - 1}")
     return number % count
+
+
+def cuts(typed: Sequence, length: int) -> list[int]:
+    """The positions before which a prompt is cut, from numbers or from words."""
+    words = [str(cut) for cut in np.asarray(typed).tolist()]
+    positions = [int(word) for word in words if word.isdecimal() and 0 < int(word) < length]
+    if len(positions) < len(words) or positions != sorted(set(positions)):
+        wanted = f"rising positions from 1 to {length - 1}, which is where this answer stands"
+        raise UserError(f"--cuts {','.join(words)}: give {wanted}")
+    return positions
 
 
 def matching(patterns: str, names: Collection[str]) -> list[str]:
