@@ -1277,6 +1277,16 @@ def test_the_references_against_a_count_by_hand():
     )
 
 
+@pytest.mark.parametrize(
+    ("task", "name"), [(Markov(n=3), "counting 2-grams"), (Compose(), "ignoring the subtasks")]
+)
+def test_a_line_of_the_log_names_the_best_simpler_algorithm(task, name):
+    batch = train.held_out(task, 200)
+    loss = task.loss(task.simpler(batch)[name], batch.target).mean(0) @ batch.weights
+    row = dict(step=0, loss=1.0) | train.references(task, batch)
+    assert f"{name} {loss:.3f}" in logs.progress(row, 10)
+
+
 def test_a_simpler_algorithm_that_is_worse_than_chance_does_not_lower_the_goal():
     wrong = dict(simpler=lambda self, b: {"wrong": -9 * torch.eye(4)[b.y]})
     task = slipped(lambda b: {}, ideal=lambda self, b: 99 * torch.eye(4)[b.y], **wrong)
@@ -4741,6 +4751,22 @@ def test_a_race_ends_at_the_result_or_at_its_limit():
     assert race.ratio(stopped._replace(seconds=20), we) == "over 10.0"
 
 
+def test_the_gpt_is_scored_on_the_same_average_of_its_weights_as_ours(monkeypatch):
+    scored = []
+
+    def updates(model, run, batches):
+        for step in range(1, 201):
+            model.unembed.bias.data[0] = step > 150
+            yield step
+
+    monkeypatch.setattr(baselines, "updates", updates)
+    monkeypatch.setattr(
+        machine, "evaluating", lambda model: scored.append(model) or torch.no_grad()
+    )
+    race.gpt(race.Race(Compose(), "layers=1,width=8", eval_every=200), seed=0)
+    assert scored[-1].unembed.bias[0].item() == pytest.approx(1 - 0.98**50, abs=1e-4)
+
+
 def test_the_plain_gpt_cannot_see_the_future():
     model = baselines.Stock(Config(mlp=4, width=8))
     x = torch.tensor([[0, 1, 2, 0], [0, 1, 2, 1]])
@@ -5056,6 +5082,21 @@ def test_an_interval_covers_the_truth_19_times_in_20():
 )
 def test_the_rule_for_a_verdict(rule, values, label):
     assert verdicts.Check("", rule, verdicts.mean(values)).label == label
+
+
+@pytest.mark.parametrize(
+    ("rule", "null", "label"),
+    [
+        ("each > 7", [1], "holds"),
+        ("each > 7", [10], "does not hold here"),  # It only equals its null.
+        ("each > 9.5", [11, 12, 13], "does not hold here"),
+        ("each > 7", [8, 9, 11], "undecided"),
+        ("each < 13", [1], "does not hold here"),
+        ("each < 13", [20, 21, 22], "holds"),
+    ],
+)
+def test_a_check_that_cannot_beat_its_null_does_not_hold(rule, null, label):
+    assert verdicts.Check("", rule, verdicts.mean([9, 10, 11]).beside(null)).label == label
 
 
 def test_a_finding_is_as_weak_as_its_weakest_check():

@@ -38,6 +38,8 @@ class Literal(nn.Module):
 class Stock(nn.Module):
     """A plain GPT from torch's own layers: learned positions, LayerNorm first, and GELU."""
 
+    mask: Tensor
+
     def __init__(self, config: Config):
         super().__init__()
         D = config.d_model
@@ -53,13 +55,14 @@ class Stock(nn.Module):
             self.layers.append(layer)
         self.norm = nn.LayerNorm(D)
         self.unembed = nn.Linear(D, config.d_out)
+        future = nn.Transformer.generate_square_subsequent_mask(config.positions)
+        self.register_buffer("mask", future)
 
     def forward(self, x: Tensor) -> Tensor:
         T = x.shape[1]
-        mask = nn.Transformer.generate_square_subsequent_mask(T, x.device)
         h = self.embed(x) + self.position.weight[:T]
         for layer in self.layers:
-            h = layer(h, mask, is_causal=True)
+            h = layer(h, self.mask[:T, :T], is_causal=True)
         return self.unembed(self.norm(h))
 
 

@@ -83,12 +83,21 @@ def compose() -> list[Panel]:
     ]
 
 
-@figure
-def trace() -> list[Panel]:
+def of_compose(analysis: probe.Analysis) -> list[Panel]:
     model, task = train.load(ROOT / "pretrained/compose.pt")
     with contextlib.redirect_stdout(io.StringIO()):
-        [panels] = probe.Trace()(model, task, train.held_out(task, 128))
-    return panels[:3]
+        [panels] = analysis(model, task, train.held_out(task, analysis.size))
+    return panels
+
+
+@figure
+def patch() -> list[Panel]:
+    return of_compose(probe.Patch())[:2]
+
+
+@figure
+def trace() -> list[Panel]:
+    return of_compose(probe.Trace())[:3]
 
 
 # Transfer ----------------------------------------------------------------------------------------
@@ -282,7 +291,9 @@ def arrival() -> list[Panel]:
         return lines(says, "after layer", ylabel, series, limits=(-0.05, 1.05))
 
     when = panel(
-        "In 4-4-16, a arrives later", "effect of its block", lambda run: run["arrival"]["a"]
+        "In 4-4-16, a decides the answer later",
+        "effect of its block",
+        lambda run: run["arrival"]["a"],
     )
     read = panel("and a probe reads a^x less well", "probe accuracy", C.by_layer)
     null = C.seeds("10-10-4", arm="traced")[0]["probes"]["x_and_a"]

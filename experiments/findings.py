@@ -586,7 +586,7 @@ def before_the_last_layer(run: Result) -> float:
 
 @finding("Curricula", "not in the paper")
 def a_arrives_early() -> Checks:
-    """In 10-10-4, a reaches the zero-shot answer before the last layer."""
+    """In 10-10-4, the a^x block decides the zero-shot answer before the last layer."""
     effects = [before_the_last_layer(run) for run in C.seeds("10-10-4", arm="traced")]
     what = "The effect of its block in the stream before that layer"
     yield Check(what, "each > 0.5", mean(effects))
@@ -594,14 +594,14 @@ def a_arrives_early() -> Checks:
 
 @finding("Curricula", "not in the paper")
 def a_arrives_late() -> Checks:
-    """In 4-4-16, it arrives only in the last layer."""
+    """In 4-4-16, it does so only in the last layer."""
     effects = [before_the_last_layer(run) for run in C.seeds("4-4-16", arm="traced")]
     yield Check("The same", "each < 0.5", mean(effects))
 
 
 @finding("Curricula", "not in the paper")
 def arrival_predicts() -> Checks:
-    """The probe reads a^x, and the swap works, in just the models in which a arrives early."""
+    """The probe reads a^x, and the swap works, in just the models in which a decides early."""
     runs = C.seeds("10-10-4", "4-4-16", arm="traced")
     is_early = np.array([before_the_last_layer(run) > 0.5 for run in runs])
     outcomes = {
@@ -612,7 +612,8 @@ def arrival_predicts() -> Checks:
         agrees = (is_early == outcome).astype(float)
         commonest = max(np.mean(outcome), 1 - np.mean(outcome))
         what = f"1 if an early a tells whether {name}; the null always says the commoner"
-        yield Check(what, "each > 0.5", mean(agrees, ".0f").beside([commonest]))
+        changed = "a check must now beat its null, and without that this one held in some models"
+        yield Check(what, "each > 0.5", mean(agrees, ".0f").beside([commonest]), changed)
 
 
 def swap_margin(run: Result) -> float:

@@ -5,6 +5,7 @@ can run at once. Both are charged for their evaluations, and ours for its saves 
 """
 
 import contextlib
+import copy
 import io
 import math
 import sys
@@ -110,7 +111,7 @@ def ours(race: Race, seed: int, flags: str = "") -> Finish:
 
 
 def gpt(race: Race, seed: int, flags: str = "", limit: float = math.inf) -> Finish:
-    """The same batches, loss, precision and test set, for at most `limit` seconds."""
+    """The same batches, loss, precision, average and test set, for at most `limit` seconds."""
     settings = cli.assignments(GPT) | cli.assignments(race.gpt) | cli.assignments(flags)
     settings = cli.pick_all(settings, Config, Recipe)
     run = starting.start(race.task, seed=seed)
@@ -134,10 +135,12 @@ def gpt(race: Race, seed: int, flags: str = "", limit: float = math.inf) -> Fini
     ):
         began = time.process_time()
         model = baselines.Stock(config)
+        average = copy.deepcopy(model)
         for step in baselines.updates(model, run, train.batches):
+            train.follow(average, model, run.recipe.weight_average, step)
             if step % race.eval_every == 0 or step == run.recipe.steps:
-                with machine.evaluating(model):
-                    output = model(test.x)[:, test.at]
+                with machine.evaluating(average):
+                    output = average(test.x)[:, test.at]
                 row = train.as_numbers(train.answer_scores(race.task, output, test)) | references
                 finish = race.finish(began, step, row)
                 if finish.arrived or finish.seconds > limit:

@@ -10,6 +10,7 @@ HOLDS = "holds"
 SOME = "holds in some models"
 FAILS = "does not hold here"
 UNDECIDED = "undecided"
+LABELS = [FAILS, UNDECIDED, SOME, HOLDS]  # from the weakest
 
 
 @dataclass
@@ -21,6 +22,7 @@ class Estimate:
     each: str = ""  # every model's number, to be printed
     runs: int = 0  # in the smallest of the groups that it compares
     values: Any = ()  # every model's own statistic, if it is a plain mean
+    null: "Estimate | None" = None  # what the same statistic is without the ability
 
     def __sub__(self, null: "Estimate") -> "Estimate":
         each = f"{self.each} against {null.each}"
@@ -28,8 +30,9 @@ class Estimate:
         return Estimate(self.value - null.value, self.errors + null.errors, each, runs)
 
     def beside(self, null: Any, style: str = ".2f") -> "Estimate":
-        """With a null that is printed, but not subtracted."""
-        return replace(self, each=f"{self.each}, where the null has {listed(null, style)}")
+        """With a null that it has to beat, but that is not subtracted."""
+        each = f"{self.each}, where the null has {listed(null, style)}"
+        return replace(self, each=each, null=replace(mean(null), runs=self.runs))
 
     @property
     def interval(self) -> tuple[float, float]:
@@ -104,6 +107,22 @@ class Check:
 
     @property
     def label(self) -> str:
+        return min(self.by_its_rule, self.by_its_null, key=LABELS.index)
+
+    @property
+    def by_its_null(self) -> str:
+        """A check that does no better than its null does not hold, whatever its bound is."""
+        if self.found.null is None or self.found.runs < 3:
+            return HOLDS
+        lead = self.found - self.found.null
+        sign = 1 if self.side == ">" else -1
+        if round(sign * lead.value, 9) <= 0:
+            return FAILS
+        low, high = lead.interval
+        return UNDECIDED if low <= 0 <= high else HOLDS
+
+    @property
+    def by_its_rule(self) -> str:
         low, high = self.found.interval
         if self.found.runs < 3:
             return UNDECIDED
@@ -128,4 +147,4 @@ class Check:
 
 def weakest(checks: list[Check]) -> str:
     """The label of a finding, which holds only if all its checks do."""
-    return min((check.label for check in checks), key=[FAILS, UNDECIDED, SOME, HOLDS].index)
+    return min((check.label for check in checks), key=LABELS.index)

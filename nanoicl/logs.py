@@ -60,7 +60,17 @@ def progress(row: Row, steps: int) -> str:
 def levels(log: Log) -> dict[str, float]:
     """The losses of chance, of the best simpler algorithm and of the ideal, if they are known."""
     row = log[-1]
-    return {key.removesuffix("_loss"): float(row[key]) for key in LEVELS if key in row}
+    names = dict(chance_loss="chance", simpler_loss=best_simpler(row), ideal_loss="ideal")
+    return {name: float(row[key]) for key, name in names.items() if key in row}
+
+
+def best_simpler(row: Row) -> str:
+    """The name of the algorithm that has the row's simpler_loss, where the row tells."""
+    scores = row.get("ability", {}).get("scores", {})
+    names = [name for name in scores if name not in ("chance", "ideal")]
+    if len(names) > 1:  # Their scores are losses, unless the goal has another metric.
+        names = [name for name in names if scores[name] == row["simpler_loss"]]
+    return names[0] if names else "simpler"
 
 
 def named_levels(log: Log) -> dict[str, float]:

@@ -32,6 +32,7 @@ FIGURES = [
     (probe, "attention markov.pt --size 50"),
     (probe, "ablate modexp.pt --size 50"),
     (probe, "patch modexp.pt --size 50"),
+    (probe, "trace modexp.pt --size 50"),
     (probe, "interchange modexp.pt --size 99 --fit 99 --rank 2 --steps 3"),
     (probe, "induction markov-tuned --size 50"),
     (probe, "look markov.pt"),
