@@ -396,7 +396,11 @@ class Markov(Task):
         if name == "paper":
             return model | transfer_paper(1024 if self.n == 2 else 2048)
         quick = model | dict(weight_decay=0.02, init_scale=2.0)
-        if self.answers == "last":
+        if self == Markov(n=2):
+            return quick | dict(steps=3500, lr=5e-3)
+        if self == Markov(n=3):  # Under a cosine, the rate can fall before the plateau has ended.
+            return quick | dict(steps=6500, lr=5e-3, schedule="hold")
+        if self.answers == "last":  # Another chain, such as a free graph's, may need longer.
             return quick | dict(steps=12_000, lr=3e-3)
         # The 42 answers of a sequence teach far more than one, so these runs are shorter.
         if self.n == 2:

@@ -3739,6 +3739,8 @@ def test_a_comparison_follows_the_table_and_never_mixes_old_with_new(drawn, monk
     transfer.main([*COMPARE, "--resume"])
     monkeypatch.setattr(Markov, "preset", lambda *args: preset(*args) | dict(lr=0.5))
     assert "--lr" in refusal(transfer.main, COMPARE)
+    transfer.main([*COMPARE, "--resume"])  # Each run has its own recipe, but a new one would not.
+    assert "--lr" in refusal(transfer.main, [*COMPARE, "--resume", "--seeds", "2"])
     assert contents("runs") == before
 
     with monkeypatch.context() as patch:  # a signal during the last save of the first run
@@ -4652,15 +4654,26 @@ def test_the_function_vector_example_steers_only_with_the_right_vector(example):
     assert scores["the stream's mean, swapped in"] < 0.4
 
 
-@slow
 @as_shipped
-def test_the_first_layer_carries_the_transfer_examples_head_start(example):
-    module = example("what_transfers", EASY_STEPS=400, STEPS=250)
-    runs = module.learn_3_grams(module.learn_2_grams(101), 1)
-    counter = module.levels_of(runs["nothing"])["counting 2-grams"]
-    updates = {name: transfer.updates_to(run.rows, loss=counter) for name, run in runs.items()}
-    assert updates["everything"] < updates["the first layer"] < 0.75 * updates["nothing"]
-    assert updates["the first layer"] < updates["all but the first layer"]
+@pytest.mark.parametrize("parent", [0, 1])
+def test_the_transfer_examples_starts_redraw_only_where_one_head_looks(parent, example):
+    source = starting.start(Markov(), seed=101)
+    attn = source.model.blocks[0].attn.requires_grad_(False)
+    attn.Q[parent], attn.K[parent] = 0, torch.eye(47)
+    attn.Q[parent, 3:, 3:] = 20 * torch.ones(43).diag(-1)  # It looks one position back.
+    source.rows = [train.evaluate(source.model, source.task, train.held_out(source.task, 20))]
+    old = copy.deepcopy(source.model.state_dict())
+    scratch = starting.start(Markov(n=3), seed=1).model.state_dict()
+
+    nothing, everything, *redrawn = example("what_transfers").starts_from(source, 1).values()
+    torch.testing.assert_close(nothing.model.state_dict(), scratch)
+    torch.testing.assert_close(everything.model.state_dict(), old)
+    redrawn.append(task_transfer.forgetting(source, "match", 1))
+    for start, layer, heads in zip(redrawn, [0, 0, 1], [parent, 1 - parent, [0, 1]], strict=True):
+        wanted = copy.deepcopy(old)
+        for name in (f"blocks.{layer}.attn.Q", f"blocks.{layer}.attn.K"):
+            wanted[name][heads] = scratch[name][heads]
+        torch.testing.assert_close(start.model.state_dict(), wanted)
 
 
 # Speed that must change no number, and long waits -------------------------------------------------
@@ -5151,6 +5164,58 @@ def test_the_rules_on_causes_tell_their_effect_from_its_absence(works, monkeypat
     of_transfer = ["copying-head-is-needed", "copying-head-is-enough", "its-qk-is-enough"]
     for name in [*of_transfer, "a-arrives-early", "a-arrives-late", "arrival-predicts"]:
         assert claims.label(name) == (verdicts.HOLDS if works else verdicts.FAILS), name
+
+
+@pytest.mark.parametrize(
+    ("updates", "holding"),
+    [
+        (dict(scratch=800, plain=400, spare=200, parent=800, match=400), "1 1 1 1 0 0 1"),
+        (dict(scratch=800, plain=400, spare=500, parent=300, match=900), "1 0 0 0 1 1 0"),
+        (dict(scratch=300, plain=400, spare=400, parent=200, match=500), "0 0 0 0 1 1 0"),
+    ],
+)
+def test_the_rules_on_heads_tell_their_effect_from_its_absence(updates, holding, monkeypatch):
+    def result(name):
+        steps = updates[name.split("-")[1]]
+        return dict(log=dict(step=[0, steps], loss=[1, 0]), levels=dict(chance=1, ideal=0))
+
+    monkeypatch.setattr(study, "result", result)
+    names = ["quick-fine-tune-helps", "freeing-the-spare-head-helps", "parent-head-helps"]
+    names += ["parent-head-is-needed", "match-helps", "match-is-needed"]
+    names += ["freeing-helps-the-slowest"]
+    assert [str(int(claims.label(name) == verdicts.HOLDS)) for name in names] == holding.split()
+
+
+def test_the_runs_on_new_data_are_pooled_by_their_source():
+    pooled = task_transfer.by_source(
+        np.array(task_transfer.NEW_DATA) % 100 * np.repeat([2, 0.5], 4)
+    )
+    assert pooled == pytest.approx(task_transfer.SLOWEST)
+
+
+def test_the_owners_commands_are_short_and_reach_their_losses_in_19_seeds_of_20():
+    assert sum(starting.start(Markov(n=n)).recipe.steps for n in (2, 3)) <= 10_000
+    for kind, n, most in [("diag", 2, 0.02), ("plain", 3, 0.045), ("scratch", 3, 0.084)]:
+        runs = task_transfer.seeds(f"heads-{kind}")
+        recipe = starting.start(Markov(n=n)).recipe
+        for key in ("steps", "lr", "schedule", "weight_decay", "batch_size"):
+            assert {run["settings"]["recipe"][key] for run in runs} == {getattr(recipe, key)}
+        assert np.mean([task_transfer.logged_gap(run) < most for run in runs]) >= 0.95
+
+
+@pytest.mark.parametrize(
+    "flags", [dict(parents="free"), dict(n=4), dict(vocab=5), dict(context=99)]
+)
+def test_a_chain_that_may_need_longer_keeps_its_budget(flags):
+    assert Markov(**flags).preset("quick")["steps"] == 12_000
+
+
+def test_the_kept_results_have_the_recipes_that_would_train_them_again():
+    for name, (kind, _) in task_transfer.RUNS.items():
+        task, settings = task_transfer.KINDS[kind].task, task_transfer.KINDS[kind].settings
+        planned = asdict(train.Recipe()) | task.preset(settings.get("preset", "quick")) | settings
+        kept = study.result(name)["settings"]["recipe"]
+        assert all(kept[key] == planned[key] for key in ("steps", "lr", "schedule")), name
 
 
 def test_a_shuffled_head_keeps_its_numbers_and_loses_their_order():

@@ -172,7 +172,7 @@ def make_optimizers(model: Transformer, recipe: Recipe) -> list[torch.optim.Opti
 
 
 @torch.no_grad()
-def follow(average: Transformer, model: Transformer, decay: float, step: int) -> None:
+def follow(average: nn.Module, model: nn.Module, decay: float, step: int) -> None:
     """Keep a running average of the model's weights. With a decay of 0, it is a plain copy."""
     pull = 1 - decay
     pull = max(pull, 1 / step)  # Early on, this is the plain mean, which forgets the random start.

@@ -26,8 +26,8 @@ from nanoicl.cli import run_example
 from tasks import Markov
 
 CONTEXT = 41  # tokens before the query, 10 or more
-EASY_STEPS = 3000  # updates on 2-grams
-STEPS = 5000  # and at most on 3-grams
+EASY_STEPS = 3500  # updates on 2-grams
+STEPS = 6500  # and at most on 3-grams
 SOURCE_OFFSET = 100  # The 2-gram's seed is this much higher than that of the 3-grams.
 EVALUATION: dict = dict(eval_every=100, eval_size=500)
 

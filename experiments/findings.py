@@ -104,7 +104,7 @@ def diag_twice() -> Checks:
     yield Check("The updates from (2, free) over those from (2, diag)", "mean > 1.5x", found)
 
 
-@finding("Transfer", "Takeaway 2; quick recipe")
+@finding("Transfer", "Takeaway 2; long quick recipe")
 def diag_ends_better() -> Checks:
     """It also ends better."""
     kl = less(*TUNED, lambda run: run["final"]["kl"], WHOLE)
@@ -113,7 +113,7 @@ def diag_ends_better() -> Checks:
     yield Check("The same for the attention on the second parent", "mean > 0", second)
 
 
-@finding("Transfer", "Fig. 2 and Takeaway 1; quick recipe")
+@finding("Transfer", "Fig. 2 and Takeaway 1; long quick recipe")
 def fine_tunes_end_well() -> Checks:
     """Both fine-tunes end about as well as scratch, and find both parents."""
     runs = T.seeds(*TUNED, among=WHOLE)
@@ -157,7 +157,8 @@ def circuit_unchanged() -> Checks:
 
 
 def heads_sooner(start: str, than: str) -> Estimate:
-    return ratio(T.updates(f"heads-{than}"), T.updates(f"heads-{start}"))
+    found = ratio(T.updates(f"heads-{than}"), T.updates(f"heads-{start}"))
+    return replace(found, each=f"[{found.runs} seeds](#five-starts)")
 
 
 FIXED_FIRST = "quick recipe, with rules fixed first"
@@ -223,28 +224,28 @@ def layers_sooner(kept: str, than: str) -> Estimate:
     return ratio(T.updates(f"layers-{than}"), T.updates(f"layers-{kept}"))
 
 
-@finding("Transfer", "Takeaway 1; our test; quick recipe, with rules fixed first")
+@finding("Transfer", "Takeaway 1; our test; long quick recipe, with rules fixed first")
 def second_layer_alone_helps() -> Checks:
     """A 2-gram's second layer alone shortens the 3-gram's plateau."""
     found = layers_sooner("second", than="none")
     yield Check("Scratch's updates over those from that layer", "mean > 1x", found)
 
 
-@finding("Transfer", "not in the paper; quick recipe, with rules fixed first")
+@finding("Transfer", "not in the paper; long quick recipe, with rules fixed first")
 def first_layer_alone_helps() -> Checks:
     """Its first layer alone does."""
     found = layers_sooner("first", than="none")
     yield Check("Scratch's updates over those from that layer", "mean > 1x", found)
 
 
-@finding("Transfer", "not in the paper; quick recipe, with rules fixed first")
+@finding("Transfer", "not in the paper; long quick recipe, with rules fixed first")
 def first_layer_helps_more() -> Checks:
     """The first layer alone helps more than the second alone."""
     found = layers_sooner("first", than="second")
     yield Check("The updates from the second over those from the first", "mean > 1x", found)
 
 
-@finding("Transfer", "Sec. 1; our measure; quick recipe")
+@finding("Transfer", "Sec. 1; our measure; long quick recipe")
 def similar_sources_help() -> Checks:
     """A more similar source transfers sooner."""
     shared = {0.25: "three-from-free", 0.57: "three-from-half", 0.97: "three-from-diag"}
@@ -253,7 +254,7 @@ def similar_sources_help() -> Checks:
     yield Check(what, "mean < 0", found, "each group got its own variance")
 
 
-@finding("Transfer", 'Sec. 1, which says "may be"; our test; quick recipe')
+@finding("Transfer", 'Sec. 1, which says "may be"; our test; long quick recipe')
 def mixing_is_worse() -> Checks:
     """Training on the easy and the hard task together is worse than in order."""
     found = less("mixed-markov", "three-from-diag", T.gap, T.QUICK[:3])

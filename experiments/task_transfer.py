@@ -112,7 +112,7 @@ QUICK = range(11, 21)
 BY_LAYER = range(41, 51)
 BY_HEAD = range(51, 81)
 SLOWEST = (23, 26, 37, 39)  # of the fine-tunes from (2, diag) on the paper's settings
-NEW_DATA = [seed + more for more in (200, 300, 400) for seed in SLOWEST]  # three times for each
+NEW_DATA = [seed + more for more in (200, 300) for seed in SLOWEST]  # twice for each
 HEAD = "blocks.0.attn.*"  # A regression model has one head in a layer, so this is its copying head.
 TWENTY = [*FIRST, *LATER]
 SECOND = "blocks.1.*,unembed"
@@ -152,9 +152,9 @@ KINDS = {
     "heads-diag": Kind(DIAG, list(map(offset, BY_HEAD)), {}),
     "heads-scratch": Kind(THREE, BY_HEAD, {}),
     "heads-plain": TUNED,
-    "heads-parent": replace(TUNED, forget="parent"),
-    "heads-spare": replace(TUNED, forget="spare"),
-    "heads-match": replace(TUNED, forget="match"),
+    "heads-parent": replace(TUNED, forget="parent", stop_from=0),
+    "heads-spare": replace(TUNED, forget="spare", stop_from=0),
+    "heads-match": replace(TUNED, forget="match", stop_from=0),
     # With the long quick recipe, for the findings that those leave untested.
     "diag": Kind(DIAG, [], LONG),
     "free": Kind(FREE, [], LONG),
@@ -237,7 +237,7 @@ def trained(name: str, seed: int, runs: Path) -> Run:
     if seed >= kind.stop_from:  # the learning rate still follows the whole run's schedule
         chance, ideal = train.baselines(task, train.held_out(task, size)).values()
         level = chance - max(SHARES) * (chance - ideal)
-        if name.startswith("again"):  # These are timed to the task's goal too.
+        if name.startswith(("again", "heads")):  # These are timed to the task's goal too.
             level = min(level, goal_of_3_grams())
         settings |= dict(train_goal=f"loss={level - 0.001:.3f}", stop_at_goal=True)
     return study.fit(kind.task, out, init=init, seed=seed, **settings)
@@ -336,6 +336,10 @@ def make(name: str, runs: Path) -> Result:
     found["levels"] = train.baselines(task, train.held_out(task, run.recipe.eval_size))
     with torch.no_grad():
         found["final"] = train.evaluate(run.model, task, test) | train.baselines(task, test)
+        if name.startswith("heads"):  # How would the default command's log end?
+            usual = train.held_out(task, task.preset("quick")["eval_size"])
+            loss = train.evaluate(run.model, task, usual)["loss"]
+            found["as_logged"] = dict(loss=loss) | train.references(task, usual)
         if name in DRAWN:
             found["QK"] = transfer.position_block(run.model, test.x.shape[1])
         if not has_tokens(task):
@@ -393,6 +397,14 @@ def spare_on_parent(run: Result) -> float:
 
 def gap(run: Result) -> float:
     return run["final"]["loss"] - run["final"]["ideal_loss"]
+
+
+def logged_gap(run: Result) -> float:
+    return run["as_logged"]["loss"] - run["as_logged"]["ideal_loss"]
+
+
+def ends_at_the_goal(run: Result) -> bool:
+    return run["as_logged"]["loss"] <= run["as_logged"]["ability"]["level"]
 
 
 def on_parent(run: Result, k: int = 0) -> float:

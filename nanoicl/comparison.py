@@ -92,7 +92,11 @@ class Plan:
                     occupied[self.folder(label, seed)] = self.request(label, seed)
         try:
             for out, request in occupied.items():  # Ask what fit will ask, but before any trains.
-                folders.choose_run(out, request, resume, overwrite=False)
+                run = folders.choose_run(out, request, resume, overwrite=False)
+                if resume and len(occupied) < len(self.tasks) * len(seeds):
+                    cure = f"the missing runs need {out}'s recipe: type it, or add --overwrite"
+                    with cli.advice(cure, UserError):
+                        starting.require_same(run.flat(), asdict(request.start().recipe))
             if resume:
                 return
         except UserError:
