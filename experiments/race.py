@@ -73,7 +73,7 @@ class Race:
 
 RACES = {
     "markov": Race(Markov(answers="all"), "layers=2,width=32,lr=3e-2", 30),
-    "compose": Race(Compose(), "layers=6,width=32,lr=3e-3,init_scale=1", 50),
+    "compose": Race(Compose(), "layers=6,width=32,lr=1e-2,init_scale=1", 50),
     "modexp": Race(Modexp(), "layers=4,width=64,heads=4,lr=3e-3", 250, gpt_runs_once=True),
 }
 
