@@ -47,7 +47,7 @@ for c in ("10-10-4", "4-4-16"):  # Fresh seeds for `trace`, which enter no other
         deep = dict(layers=8, steps=16_000, stop_at_goal=True, seed=seed)
         RUNS[f"traced-{c}-seed{seed}"] = dict(curriculum=c), deep
 for c in ("10-10-4", "4-4-16", VANILLA):  # The paper's model and optimiser, on a GPU. No verdict.
-    paper = dict(preset="paper", mixed_precision=True, steps=20_000, eval_every=1000, seed=1)
+    paper = dict(preset="paper", mixed_precision=True, steps=13_000, eval_every=1000, seed=1)
     RUNS[f"paper-{c}-seed1"] = dict(curriculum=c), paper
 for seed in range(111, 116):  # on which the default model was chosen
     RUNS[f"tuning-10-10-4-seed{seed}"] = dict(curriculum="10-10-4"), dict(seed=seed)
