@@ -88,7 +88,7 @@ STARTS = {
     "plain": "The fine-tune",
     "spare": "Spare head redrawn",
     "parent": "Parent head redrawn",
-    "match": "Second layer's match redrawn",
+    "match": "Second layer redrawn",
 }
 
 
@@ -133,11 +133,11 @@ def final_losses() -> str:
 def slowest() -> str:
     sources = task_transfer.SLOWEST
     rows = []
-    for name, kind in {"first": "own-diag", "again": "again-diag"}.items():
+    for name, kind in {"at first": "own-diag", "trained again": "again-diag"}.items():
         shares = map(task_transfer.spare_on_parent, task_transfer.seeds(kind, among=sources))
         rows.append([f"The spare head on the parent, {name}", *(f"{n:.2f}" for n in shares), ""])
     first = task_transfer.updates("own-three-from-diag", sources)
-    rows.append(["Updates to leave the plateau, first", *(f"{n:,.0f}" for n in first), ""])
+    rows.append(["Updates to leave the plateau, at first", *(f"{n:,.0f}" for n in first), ""])
     for measure, name in enumerate(["The same on new data", "Updates to the goal on new data"]):
         plain, freed = (by_both_measures(f"again-{start}")[measure] for start in ("plain", "spare"))
         gain = times_sooner(task_transfer.by_source(plain), task_transfer.by_source(freed))

@@ -16,7 +16,7 @@ from experiments.study import ROOT
 COMMANDS = [
     "train.py --task markov --answers all",
     "train.py --task markov --n 2",
-    "train.py --task markov --n 3 --steps 1000",
+    "train.py --task markov --n 3 --init pretrained/markov-n2.pt",
     "train.py --task regression",
     "train.py --task compose",
     "train.py --task modexp --steps 250",  # A whole run's length depends on rounding.
@@ -27,6 +27,7 @@ COMMANDS = [
     "probe.py decode pretrained/compose.pt --latents inner --shot 8",
     "probe.py decode pretrained/modexp-10-10-4.pt",
     "probe.py ablate pretrained/modexp-10-10-4-deep.pt",
+    "probe.py patch pretrained/compose.pt",
     "probe.py patch pretrained/modexp-10-10-4-deep.pt",
     "probe.py interchange pretrained/compose.pt",
     "transfer.py drift runs/first",

@@ -135,16 +135,19 @@ def three_grams() -> list[Panel]:
 
 
 @figure
-def grafts() -> list[Panel]:
-    kinds = ["own-three-from-free", "own-graft-random", "own-graft"]
-    ticks = [
-        "no graft",
-        "a graft, under a\nrandom second layer",
-        "a graft, under its\nown second layer",
-    ]
-    series = {"a seed": [T.updates(kind, T.FIRST) for kind in kinds]}
-    says = "With the new parents grafted in, (2, free) learns the 3-gram far sooner"
-    return [dots(says, "", TIMED, ticks, series, log=True)]
+def five_starts() -> list[Panel]:
+    kept = {
+        "scratch": "nothing\n(scratch)",
+        "plain": "everything\n(the fine-tune)",
+        "spare": "all but where\nthe spare\nhead looks",
+        "parent": "all but where\nthe parent\nhead looks",
+        "match": "all but where\nthe second\nlayer looks",
+    }
+    series = {"a seed": [T.updates(f"heads-{start}") for start in kept]}
+    says = "A 2-gram shortens the 3-gram's plateau, and more so if it forgets the right things"
+    levels = {"scratch's median": float(np.median(series["a seed"][0]))}
+    xlabel = "what is kept of the 2-gram (quick recipe)"
+    return [dots(says, xlabel, TIMED, list(kept.values()), series, levels=levels, limits=(0, None))]
 
 
 @figure
@@ -170,23 +173,18 @@ def regression() -> list[Panel]:
 
 @figure
 def transplants() -> list[Panel]:
-    kept = dict(none="nothing", second="second\nlayer", first="first\nlayer", both="all")
-    series = {"a seed": [T.updates(f"layers-{kind}") for kind in kept]}
-    says = "3-grams: neither layer is a clear gain"
-    markov = dots(says, "what is kept of the 2-gram", TIMED, [*kept.values()], series, log=True)
-
     kept = {
         "quad": "nothing",
-        "quad-from-rest": "all but\nthe\nhead",
+        "quad-from-rest": "all but\nthe head",
         "quad-from-shuffled": "head,\nshuffled",
         "quad-from-qk": "its Q\nand K",
         "quad-from-head": "the\nhead",
         "quad-from-lin": "all",
     }
     losses = {"a seed": [list(map(T.relative_loss, T.seeds(f"own-{kind}"))) for kind in kept]}
-    says = "Quad: no gain without the copying head"
+    says = "Quad gains nothing from lin without the copying head"
     quad = dots(says, "what is kept of lin", "final relative loss", [*kept.values()], losses)
-    return [markov | Panel(span=1), quad | Panel(span=1, limits=(0, 0.55))]
+    return [quad | Panel(limits=(0, 0.55))]
 
 
 @figure
@@ -198,13 +196,6 @@ def mlp_norm() -> list[Panel]:
         norms[name] = [run["norm"] for run in T.seeds(f"own-{kind}")]
     says = "From scratch, the second MLP's norm stays put for cube, but not for quad"
     return [lines(says, "updates", "norm over a random MLP's", norms, span=2)]
-
-
-@figure
-def tuned_baseline() -> list[Panel]:
-    series = {name: [T.updates(f"own-{kind}"), T.updates(kind)] for name, kind in STARTS.items()}
-    says = "With tuned settings, scratch leaves the plateau over ten times sooner"
-    return [dots(says, "", TIMED, ["the paper's settings", "our quick recipe"], series, log=True)]
 
 
 # Curricula ---------------------------------------------------------------------------------------

@@ -158,7 +158,7 @@ def circuit_unchanged() -> Checks:
 
 def heads_sooner(start: str, than: str) -> Estimate:
     found = ratio(T.updates(f"heads-{than}"), T.updates(f"heads-{start}"))
-    return replace(found, each=f"[{found.runs} seeds](#five-starts)")
+    return replace(found, each=f"[{found.runs} seeds](#every-start)")
 
 
 FIXED_FIRST = "quick recipe, with rules fixed first"
@@ -196,7 +196,7 @@ def parent_head_helps() -> Checks:
 
 @finding("Transfer", f"Takeaway 2; our test; {FIXED_FIRST}")
 def parent_head_is_needed() -> Checks:
-    """Nearly all of it is."""
+    """If the parent head forgets where to look, nearly all of the gain is lost."""
     yield from costs_nearly_all("parent")
 
 
@@ -208,7 +208,7 @@ def match_helps() -> Checks:
 
 @finding("Transfer", f"Takeaway 1; our test; {FIXED_FIRST}")
 def match_is_needed() -> Checks:
-    """Nearly all of it is."""
+    """If the second layer forgets where to look, nearly all of the gain is lost."""
     yield from costs_nearly_all("match")
 
 
