@@ -7,8 +7,8 @@ Curriculum" finds that a model learns 3-gram Markov chains sooner if it has lear
 We use its task and its model, whose first layer has two heads.
 
 A 2-gram needs only one of them, the parent head, which looks at the token before. A 3-gram needs
-the other, the spare head, to look two tokens back. But the 2-gram's training has used that head
-too. So we make one head at a time forget where it looks, and see how soon the 3-gram is learned.
+the other, the spare head, to look two tokens back. But the 2-gram's training has often used that
+head too. So we make one head at a time forget where it looks, and see how soon 3-grams are learned.
 """
 
 import contextlib
@@ -73,7 +73,7 @@ def starts_from(source: train.Run, seed: int) -> dict[str, train.Run]:
 
 
 def levels_of(task: Markov) -> dict[str, float]:
-    """The null is a counter of 2-grams, which ignores the second of a token's two parents."""
+    """A counter of 2-grams ignores a token's second parent, so it cannot reach the goal."""
     found = train.references(task, train.held_out(task, EVALUATION["eval_size"]))
     return {
         "counting 2-grams": found["simpler_loss"],

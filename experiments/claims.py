@@ -83,12 +83,21 @@ def every_3_gram() -> str:
     return table(["Seed", "Scratch", "From (2, diag)", "From (2, free)"], rows)
 
 
+def long_recipe() -> str:
+    scratch, diag, free = map(
+        task_transfer.updates, ["three", "three-from-diag", "three-from-free"]
+    )
+    heading = ["(2, diag) than scratch", "(2, free) than scratch", "(2, diag) than (2, free)"]
+    pairs = [(scratch, diag), (scratch, free), (free, diag)]
+    return table(["", *heading], [["Times sooner", *(times_sooner(*pair) for pair in pairs)]])
+
+
 STARTS = {
     "scratch": "Scratch",
     "plain": "The fine-tune",
-    "spare": "Spare head redrawn",
-    "parent": "Parent head redrawn",
-    "match": "Second layer redrawn",
+    "spare": "Spare head's Q and K redrawn",
+    "parent": "Parent head's Q and K redrawn",
+    "match": "Second layer's Q and K redrawn",
 }
 
 
@@ -211,9 +220,16 @@ def nulls() -> str:
 
 
 TABLES: dict[str, Callable] = {}
-for make in (every_3_gram, five_starts, every_start, final_losses, slowest, spare_heads):
-    TABLES[make.__name__] = make
-for make in (at_the_papers_size, every_modexp_model, nulls):
+OF_TRANSFER = [
+    every_3_gram,
+    long_recipe,
+    five_starts,
+    every_start,
+    final_losses,
+    slowest,
+    spare_heads,
+]
+for make in (*OF_TRANSFER, at_the_papers_size, every_modexp_model, nulls):
     TABLES[make.__name__] = make
 TABLES |= {paper: partial(scorecard, paper) for paper in ("Transfer", "Curricula")}
 

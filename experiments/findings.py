@@ -49,8 +49,9 @@ def column(runs: list[Result], *keys: str) -> list:
 
 def sooner(kind: str, than: str) -> Estimate:
     """The speed-up in each seed of `kind`. If it has later seeds, they alone decide."""
-    among = T.FIRST if T.KINDS[kind].seeds == T.FIRST else T.LATER
-    return ratio(T.updates(than, among), T.updates(kind, among))
+    if T.KINDS[kind].seeds == T.FIRST:
+        return ratio(T.updates(than, T.FIRST), T.updates(kind, T.FIRST))
+    return ratio(T.updates(than, T.LATER), T.updates(kind, T.LATER)).see("every-3-gram")
 
 
 def less(kind: str, null: str, measure: Callable, among: range = T.FIRST) -> Estimate:
@@ -157,8 +158,7 @@ def circuit_unchanged() -> Checks:
 
 
 def heads_sooner(start: str, than: str) -> Estimate:
-    found = ratio(T.updates(f"heads-{than}"), T.updates(f"heads-{start}"))
-    return replace(found, each=f"[{found.runs} seeds](#every-start)")
+    return ratio(T.updates(f"heads-{than}"), T.updates(f"heads-{start}")).see("every-start")
 
 
 FIXED_FIRST = "quick recipe, with rules fixed first"
@@ -217,7 +217,7 @@ def freeing_helps_the_slowest() -> Checks:
     """On the paper's settings, the four slowest fine-tunes are faster with the spare head freed."""
     plain, freed = (T.by_source(T.updates(f"again-{start}")) for start in ("plain", "spare"))
     what = "On new data, the plain fine-tune's updates over the freed one's"
-    yield Check(what, "mean > 1x", ratio(plain, freed))
+    yield Check(what, "mean > 1x", ratio(plain, freed).see("the-slowest-fine-tunes"))
 
 
 def layers_sooner(kept: str, than: str) -> Estimate:
@@ -410,6 +410,7 @@ def tuning_moves_it_more() -> Checks:
 
 # Curricula: behaviour ----------------------------------------------------------------------------
 
+MODELS = "every-modexp-model"  # a table
 ADDED = "seeds 4 and 5 of 4-4-16 were added"
 
 
@@ -440,7 +441,7 @@ def trend(curricula: list[str], measure: Callable) -> Estimate:
 def zero_shot() -> Checks:
     """A curriculum model's first answer to b^(a^x) is right."""
     found = mean([run["test"]["model"][zero(run)] for run in C.seeds()], ".3f")
-    yield Check("Its accuracy; a guess gives 0.02", "each > 0.95", found)
+    yield Check("Its accuracy; a guess gives 0.02", "each > 0.95", found.see(MODELS))
 
 
 @finding("Curricula", "Fig. 3")
@@ -541,10 +542,10 @@ def beats_vanilla(runs: list[Result], latent: str, shot: int = 0) -> Estimate:
 def values_are_readable() -> Checks:
     """At the zero-shot answer, probes read the inner value and b well."""
     runs = C.seeds()
-    found = mean(list(map(decoded, runs))).beside([runs[0]["probes"]["x_and_a"]])
+    found = mean(list(map(decoded, runs))).see(MODELS).beside([runs[0]["probes"]["x_and_a"]])
     what = "The best layer's probe for the inner value; the null is a probe on x and a"
     yield Check(what, "each > 0.6", found, "the null was added")
-    found = mean([decoded(run, "b") for run in runs])
+    found = mean([decoded(run, "b") for run in runs]).see(MODELS)
     yield Check("The same for b", "each > 0.6", found, f"it was added {SEEN}")
 
 
@@ -552,7 +553,7 @@ def values_are_readable() -> Checks:
 def probes_beat_vanilla() -> Checks:
     """They read them better than in vanilla."""
     for latent, name in LATENTS.items():
-        found = beats_vanilla(C.seeds(), latent)
+        found = beats_vanilla(C.seeds(), latent).see(MODELS)
         yield Check(f"The best layer's probe for {name}, less vanilla's", "mean > 0", found)
 
 

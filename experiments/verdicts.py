@@ -29,6 +29,10 @@ class Estimate:
         runs = min(self.runs, null.runs)
         return Estimate(self.value - null.value, self.errors + null.errors, each, runs)
 
+    def see(self, table: str) -> "Estimate":
+        """With a link to one of the scorecard's tables, in place of every model's number."""
+        return replace(self, each=f"[the table](#{table})")
+
     def beside(self, null: Any, style: str = ".2f") -> "Estimate":
         """With a null that it has to beat, but that is not subtracted."""
         each = f"{self.each}, where the null has {listed(null, style)}"
