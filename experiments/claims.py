@@ -46,7 +46,7 @@ def evidence(check: Check) -> str:
         text += f" ({check.meeting} of {len(found.values)})"
     text += "."
     if check.changed:
-        text += f" *Changed after its first data were seen: {check.changed}.*"
+        text += f" *Changed: {check.changed}.*"
     return text
 
 

@@ -52,7 +52,10 @@ class Estimate:
 
 
 def listed(values: Any, style: str = ".2f") -> str:
-    return " / ".join(format(value, style) for value in values)
+    texts = [format(value, style) for value in values]
+    if len(texts) > 3 and len(set(texts)) == 1:
+        return f"{texts[0]} in all {len(texts)}"
+    return " / ".join(texts)
 
 
 def mean(values: Any, style: str = ".2f") -> Estimate:
