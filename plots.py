@@ -865,12 +865,12 @@ def patch(by_part: Mapping[str, Any], shot: int) -> list[Panel]:
 def trace(parts: Mapping[str, Any], shot: int) -> list[Panel]:
     """probe.trace's parts, by name: when each decides, and then a panel for what carries each."""
     moving = {name: part for name, part in parts.items() if part.moves_the_answer}
-    says = f"From which layer on does each part decide shot {shot}? (the stream there is patched)"
+    says = f"After which layer does each part decide the answer (shot {shot})?"
     still = [name for name in parts if name not in moving]
     if still:
         says += f"\nChanging {' or '.join(still)} does not move the answer."
     series = {name: [_by_shot(part.streams.tolist())] for name, part in moving.items()}
-    unit = "effect (0 is our answer, 1 the twin's)"
+    unit = "effect of the stream at the answer"
     arrival = Panel(kind="lines", title="arrival", says=says, xlabel="after layer", ylabel=unit)
     looks = zip(moving, cycle(COLOURS), cycle(["-", "--", ":"]))  # Two curves often coincide.
     styles = {name: dict(color=colour, ls=dash) for name, colour, dash in looks}

@@ -521,8 +521,8 @@ def prompts(batch: Batch, shot: int | None, cuts: Sequence) -> tuple[Batch, list
     batch = at_shots(batch, list(range(shot + 1)))
     if len(cuts) == 0:
         return batch, block_positions(batch)
-    T = batch.x.shape[1]
-    return batch, np.split(np.arange(T), checks.cuts(cuts, T))
+    positions = np.arange(batch.x.shape[1])
+    return batch, np.split(positions, checks.cuts(cuts, len(positions)))
 
 
 def patch(model: Transformer, batch: Batch, shot: int | None = None, cuts: Sequence = ()) -> Tensor:
@@ -1051,7 +1051,8 @@ def block_names(task: Task, batch: Batch) -> list[str]:
     blocks = len(block_starts(batch))
     if blocks == 1:
         return ["the context", "the last token"]
-    return list(task.block_names[:blocks]) or [f"block {i}" for i in range(blocks)]
+    named = [f"the {name} block" for name in task.block_names[:blocks]]
+    return named or [f"block {i}" for i in range(blocks)]
 
 
 def rule_for(wanted: Array) -> str:
@@ -1206,19 +1207,19 @@ class FollowsParts(Settings):
     shot: int | None = flag(None, "which answer [the first of the last block, or the last]", -1e9)
     cuts: str = flag("", "cut the prompt before these positions, as in 8,16", many=True)
 
-    def introduce(self, task: Task, batch: Batch) -> tuple[int, list[str]]:
+    def introduce(self, model: Transformer, task: Task, batch: Batch) -> tuple[int, list[str]]:
         """Say what an effect is. Return the number of the shot, and a name for each part."""
         batch, parts = prompts(batch, self.shot, cli.items(self.cuts))
         shot = len(batch.at) - 1
         names = block_names(task, batch)
         if cli.items(self.cuts):
             names = list(map(plots.name_of_positions, parts))
-        elif task.block_names and len(block_starts(batch)) > 1:
-            names = [f"the {name} block" for name in names]
         if len(parts[-1]) == 1:
             names[-1] = "the last token"
         say("  A twin takes one part of its prompt from another sequence. We patch in its values.")
-        say(f"  The effect on shot {shot} is 0 if our answer stays, and 1 if it is the twin's.")
+        say(f"  The effect on shot {shot} is 0 if the answer stays, and 1 if it is the twin's.")
+        if model.config.smear:
+            say("  Under --smear, a part's last token also stands in the next part, with no head.")
         return shot, names
 
 
@@ -1227,16 +1228,14 @@ class Patch(FollowsParts, Analysis):
     """Where does each part of a prompt act on the answer, after each layer?"""
 
     def __call__(self, model: Transformer, task: Task, batch: Batch) -> list[list[Panel]]:
-        shot, names = self.introduce(task, batch)
+        shot, names = self.introduce(model, task, batch)
         say("  Each cell patches the stream after one layer, in one part of the prompt.")
         found = patch(model, batch, shot, cli.items(self.cuts))
-        by_part = dict(zip(names, found.numpy(), strict=True))
-        for name, values in by_part.items():
-            if np.isnan(values).all():
-                say(f"  Changing {name} does not move the answer.")
-            else:
-                by_layer(f"If a twin changes {name}:", "patched at", values, names=names)
-        return [plots.patch(by_part, shot)]
+        row = plots.patch(dict(zip(names, found.numpy(), strict=True)), shot)
+        for panel in row:
+            title = panel["says"].replace("\n", " ")
+            by_layer(title, "patched at", panel["values"], names=[f"| {name}" for name in names])
+        return [row]
 
 
 @dataclass
@@ -1244,7 +1243,7 @@ class Trace(FollowsParts, Analysis):
     """Which heads carry each part of a prompt, and from which layer does it decide the answer?"""
 
     def __call__(self, model: Transformer, task: Task, batch: Batch) -> list[list[Panel]]:
-        shot, names = self.introduce(task, batch)
+        shot, names = self.introduce(model, task, batch)
         say("  A head or an MLP is patched at all positions. Effects need not add up.")
         routes = dict(zip(names, trace(model, batch, shot, cli.items(self.cuts)), strict=True))
         for name, route in routes.items():

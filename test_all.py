@@ -2955,7 +2955,7 @@ def test_too_many_sequences_are_refused_before_any_pass(analysis):
 @as_shipped
 def test_every_table_has_heads_over_its_columns_and_ablate_prints_what_it_draws(relay, capsys):
     probe.Attention()(*relay), probe.Patch(size=20)(*relay)
-    assert len(re.findall("(on|at) block 0 block 1 ", printed(capsys))) == 2
+    assert len(re.findall("(on|at) block 0 block 1 ", printed(capsys).replace("| ", ""))) == 1 + 3
     drawn_row, *_ = probe.Ablate()(*relay)
     assert printed(capsys).count("head 0 1 layer 0") == len(drawn_row) == 2
 
@@ -3021,6 +3021,13 @@ def test_patch_has_a_panel_for_each_part_of_the_cuts_and_the_shot_that_were_type
     assert [panel["title"] for panel in row] == ["position 0", "positions 1-2", "the last token"]
     assert row[0]["values"] == pytest.approx(np.array([[1, 0, 0], [0, 0, 1], [0, 0, 1]]), abs=1e-4)
     assert plots.figure([row]).axes
+
+
+def test_patch_and_trace_say_when_the_embedding_carries_a_token_across_a_cut(capsys):
+    for smear in (False, True):
+        model = building.untrained(Config(d_in=4, d_out=4, smear=smear))
+        probe.Trace()(model, Relay(), train.held_out(Relay(), 10))
+        assert ("--smear" in printed(capsys)) == smear
 
 
 @pytest.mark.parametrize("analysis", [probe.Patch, probe.Trace])

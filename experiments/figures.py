@@ -137,17 +137,27 @@ def three_grams() -> list[Panel]:
 @figure
 def five_starts() -> list[Panel]:
     kept = {
-        "scratch": "nothing\n(scratch)",
-        "plain": "everything\n(the fine-tune)",
-        "spare": "all but where\nthe spare\nhead looks",
-        "parent": "all but where\nthe parent\nhead looks",
-        "match": "all but where\nthe second\nlayer looks",
+        "scratch": "random weights\n(scratch)",
+        "plain": "a 2-gram model\n(the fine-tune)",
+        "spare": "the same, with\nthe spare head's\nattention reset",
+        "parent": "with the\nparent head's\nattention reset",
+        "match": "with the\nsecond layer's\nattention reset",
     }
     series = {"a seed": [T.updates(f"heads-{start}") for start in kept]}
-    says = "A 2-gram shortens the 3-gram's plateau, and more so if it forgets the right things"
+    says = "The loss on 3-grams drops sooner after 2-grams, and sooner still with some resets"
     levels = {"scratch's median": float(np.median(series["a seed"][0]))}
-    xlabel = "what is kept of the 2-gram (quick recipe)"
-    return [dots(says, xlabel, TIMED, list(kept.values()), series, levels=levels, limits=(0, None))]
+    xlabel = "what the model starts from (each dot is a seed)"
+    return [
+        dots(
+            says,
+            xlabel,
+            "updates until the loss drops",
+            list(kept.values()),
+            series,
+            levels=levels,
+            limits=(0, None),
+        )
+    ]
 
 
 @figure

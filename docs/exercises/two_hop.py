@@ -50,4 +50,6 @@ class TwoHop(Task):
         return rng.random((batch_size, self.rows)).argsort(-1)
 
     def preset(self, name: str) -> dict[str, Any]:
-        return SHORT_PLATEAUS | dict(layers=4, steps=600, eval_every=100, eval_size=500)
+        # This recipe has `smear`, which hands each token to the next position before any layer.
+        recipe = SHORT_PLATEAUS | dict(layers=4, eval_every=100, eval_size=500)
+        return recipe | dict(steps=3000, train_goal="accuracy=0.99", stop_at_goal=True)
