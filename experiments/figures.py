@@ -3,6 +3,7 @@
 import contextlib
 import io
 from collections.abc import Callable
+from statistics import geometric_mean
 from typing import Any, cast
 
 import numpy as np
@@ -145,7 +146,7 @@ def five_starts() -> list[Panel]:
     }
     series = {"a seed": [T.updates(f"heads-{start}") for start in kept]}
     says = "The loss on 3-grams drops sooner after 2-grams, and sooner still with some resets"
-    levels = {"scratch's median": float(np.median(series["a seed"][0]))}
+    levels = {"scratch's geometric mean": geometric_mean(series["a seed"][0])}
     xlabel = "what the model starts from (each dot is a seed)"
     return [
         dots(
