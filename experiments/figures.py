@@ -140,12 +140,12 @@ def five_starts() -> list[Panel]:
     kept = {
         "scratch": "random weights\n(scratch)",
         "plain": "a 2-gram model\n(the fine-tune)",
-        "spare": "the same, with\nthe spare head's\nattention reset",
-        "parent": "with the\nparent head's\nattention reset",
-        "match": "with the\nsecond layer's\nattention reset",
+        "spare": "the same, but the\nspare head forgets\nwhere to look",
+        "parent": "the parent head\nforgets where\nto look",
+        "match": "the second layer\nforgets where\nto look",
     }
     series = {"a seed": [T.updates(f"heads-{start}") for start in kept]}
-    says = "The loss on 3-grams drops sooner after 2-grams, and sooner still with some resets"
+    says = "The loss on 3-grams drops sooner after 2-grams, and sooner still if some heads forget"
     levels = {"scratch's geometric mean": geometric_mean(series["a seed"][0])}
     xlabel = "what the model starts from (each dot is a seed)"
     return [
