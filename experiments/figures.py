@@ -145,7 +145,7 @@ def five_starts() -> list[Panel]:
         "match": "the second layer\nforgets where\nto look",
     }
     series = {"a seed": [T.updates(f"heads-{start}") for start in kept]}
-    says = "The loss on 3-grams drops sooner after 2-grams, and sooner still if some heads forget"
+    says = "3-grams are learned sooner after 2-grams, and sooner still if some heads forget"
     levels = {"scratch's geometric mean": geometric_mean(series["a seed"][0])}
     xlabel = "what the model starts from (each dot is a seed)"
     return [
