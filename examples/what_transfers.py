@@ -73,7 +73,7 @@ def starts_from(source: train.Run, seed: int) -> dict[str, train.Run]:
 
 
 def levels_of(task: Markov) -> dict[str, float]:
-    """A counter of 2-grams ignores a token's second parent, so it cannot reach the goal."""
+    """This counter of 2-grams is told if the query's pair occurred, and still misses the goal."""
     found = train.references(task, train.held_out(task, EVALUATION["eval_size"]))
     return {
         "counting 2-grams": found["simpler_loss"],
