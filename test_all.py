@@ -3021,6 +3021,8 @@ def test_patch_has_a_panel_for_each_part_of_the_cuts_and_the_shot_that_were_type
     assert [panel["title"] for panel in row] == ["position 0", "positions 1-2", "the last token"]
     assert row[0]["values"] == pytest.approx(np.array([[1, 0, 0], [0, 0, 1], [0, 0, 1]]), abs=1e-4)
     assert plots.figure([row]).axes
+    [[panel, _]] = probe.Patch(cuts="1", shot=0)(*two_legs)  # There head 2.1 reads both positions.
+    assert panel["values"][1] == pytest.approx([0.5, 0.5], abs=0.01)
 
 
 def test_patch_and_trace_say_when_the_embedding_carries_a_token_across_a_cut(capsys):

@@ -7,7 +7,7 @@ Curriculum" finds that a model learns 3-gram Markov chains sooner if it has lear
 We use its task and its model, whose first layer has two heads.
 
 A 2-gram needs only one of them, the parent head, which looks at the token before. A 3-gram needs
-the other, the spare head, to look two tokens back. But the 2-gram's training has often used that
+the other, the spare head, to look two tokens back. But the 2-gram's training may have used that
 head too. So we make one head at a time forget where it looks, and see how soon 3-grams are learned.
 """
 
