@@ -855,7 +855,7 @@ def patch(by_part: Mapping[str, Any], shot: int) -> list[Panel]:
     panels = []
     for name, effects in by_part.items():
         says = f"If a twin changes {name},\nwhere does that act on shot {shot}?"
-        if np.isnan(np.asarray(effects)).all():
+        if np.isnan(effects).all():
             says = f"Changing {name}\ndoes not move the answer"
         panel = matrix(name, effects, says, "the stream is patched at", "after layer", "effect")
         panels.append(panel | Panel(xticks=names, yticks=list(range(len(effects))), limits=(-1, 1)))

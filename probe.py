@@ -488,7 +488,8 @@ def effects(model: Transformer, batch: Batch, part: Array, places: list[Place]) 
 
     ours = answer(x)
     whole_way = answer(twins) - ours
-    if whole_way.square().sum(-1).mean() < LEAST_DISTANCE * unrelated_distance(batch.y[order]):
+    distance = whole_way.square().sum(-1).mean()
+    if distance < LEAST_DISTANCE * unrelated_distance(batch.y[order]):
         return torch.full((len(places),), math.nan)
     donated = activations(model, twins, {site for _, site, _ in places})
     found = []

@@ -86,8 +86,9 @@ def learn_3_grams(source: train.Run, task: Markov, goal: float, seed: int) -> di
     """Every start has the same recipe and the same data, and stops soon after it meets the goal."""
     recipe = dict(steps=STEPS, train_goal=f"loss={goal}", stop_at_goal=True)
     print(f"\n  {'kept of the 2-gram':38}updates to a loss of {goal:.3f}")
+    starts = starts_from(source, seed)
     runs = {}
-    for number, (name, start) in enumerate(starts_from(source, seed).items()):
+    for number, (name, start) in enumerate(starts.items()):
         run = quietly(task, f"start{number}", seed, init=start, **recipe)
         updates = transfer.updates_to(run.rows, loss=goal)
         count = f"over {run.step}" if updates == math.inf else f"{updates:.0f}"

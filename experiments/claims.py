@@ -13,7 +13,6 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-
 import plots
 from experiments.figures import FIGURES
 from experiments.findings import FINDINGS

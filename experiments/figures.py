@@ -148,17 +148,8 @@ def five_starts() -> list[Panel]:
     says = "3-grams are learned sooner after 2-grams, and sooner still if some heads forget"
     levels = {"scratch's geometric mean": geometric_mean(series["a seed"][0])}
     xlabel = "what the model starts from (each dot is a seed)"
-    return [
-        dots(
-            says,
-            xlabel,
-            "updates until the loss drops",
-            list(kept.values()),
-            series,
-            levels=levels,
-            limits=(0, None),
-        )
-    ]
+    panel = dots(says, xlabel, "updates until the loss drops", list(kept.values()), series)
+    return [panel | Panel(levels=levels, limits=(0, None))]
 
 
 @figure

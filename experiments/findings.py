@@ -215,7 +215,8 @@ def match_is_needed() -> Checks:
 @finding("Transfer", "not in the paper; with rules fixed first")
 def freeing_helps_the_slowest() -> Checks:
     """On the paper's settings, the four slowest fine-tunes are faster with the spare head freed."""
-    plain, freed = (T.by_source(T.updates(f"again-{start}")) for start in ("plain", "spare"))
+    plain = T.by_source(T.updates("again-plain"))
+    freed = T.by_source(T.updates("again-spare"))
     what = "On new data, the plain fine-tune's updates over the freed one's"
     yield Check(what, "mean > 1x", ratio(plain, freed).see("the-slowest-fine-tunes"))
 

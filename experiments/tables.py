@@ -103,8 +103,7 @@ def final_losses() -> str:
 
 
 def for_each_source(on_new_data: Array, style: str) -> list[str]:
-    by_source = on_new_data.reshape(-1, len(task_transfer.SLOWEST)).T
-    return [listed(values, style) for values in by_source]
+    return [listed(row, style) for row in task_transfer.of_each_source(on_new_data)]
 
 
 @marked

@@ -112,7 +112,7 @@ QUICK = range(11, 21)
 BY_LAYER = range(41, 51)
 BY_HEAD = range(51, 81)
 SLOWEST = (23, 26, 37, 39)  # of the fine-tunes from (2, diag) on the paper's settings
-NEW_DATA = [seed + more for more in (200, 300) for seed in SLOWEST]  # twice for each
+NEW_DATA = (223, 226, 237, 239, 323, 326, 337, 339)  # two more seeds for each, in that order
 HEAD = "blocks.0.attn.*"  # A regression model has one head in a layer, so this is its copying head.
 TWENTY = [*FIRST, *LATER]
 SECOND = "blocks.1.*,unembed"
@@ -188,9 +188,10 @@ def has_tokens(task: Task) -> bool:
 
 
 @cache
-def goal_of_3_grams(size: int = 500) -> float:
-    """The loss that the task asks for, on this many of the test sequences."""
-    return train.references(THREE, train.held_out(THREE, size))["ability"]["level"]
+def goal_of_3_grams() -> float:
+    """The loss that the task asks for, on the 500 sequences of these runs' logs."""
+    test = train.held_out(THREE, 500)
+    return train.references(THREE, test)["ability"]["level"]
 
 
 def source(name: str, seed: int, runs: Path) -> Run:
@@ -215,7 +216,8 @@ def shuffle_entries(head: torch.nn.Module, seed: int) -> None:
 def forgetting(run: Run, which: str, seed: int) -> Run:
     """The example's starts, and one more, in which the second layer forgets how to match."""
     parent, spare = what_transfers.parent_and_spare(run)
-    layer, heads = dict(parent=(0, [parent]), spare=(0, [spare]), match=(1, [0, 1]))[which]
+    choices = dict(parent=(0, [parent]), spare=(0, [spare]), match=(1, [0, 1]))
+    layer, heads = choices[which]
     return what_transfers.redrawn(run, layer, heads, seed)
 
 
@@ -385,9 +387,14 @@ def updates_to_goal(kind: str) -> Array:
     return np.array([updates_to(run, goal_of_3_grams()) for run in seeds(kind)])
 
 
+def of_each_source(values: Array) -> Array:
+    """The values of the runs on NEW_DATA, with a row for each of the SLOWEST sources."""
+    return values.reshape(-1, len(SLOWEST)).T
+
+
 def by_source(updates: Array) -> Array:
-    """Of the runs on NEW_DATA, the geometric mean for each of the SLOWEST sources."""
-    return np.array([geometric_mean(each) for each in updates.reshape(-1, len(SLOWEST)).T])
+    """The geometric mean of each of those rows."""
+    return np.array([geometric_mean(row) for row in of_each_source(updates)])
 
 
 def spare_on_parent(run: Result) -> float:
